@@ -1,0 +1,102 @@
+//! Steps to kernels: the trait that each kind of device implements.
+
+pub(crate) mod cpu;
+mod host;
+
+use std::any::Any;
+
+pub(crate) use host::HostBuffer;
+
+use crate::error::Result;
+use crate::program::{CostModel, Program};
+use crate::types::{DType, Scalar};
+
+/// What a device is and can do, as plain data.
+#[derive(Clone, Debug)]
+pub(crate) struct Capabilities {
+    /// As `--device` takes it: `cpu`, `cuda:0`, `wgpu:1`.
+    pub name: String,
+    /// The hardware, its limits and its features, on one line.
+    pub description: String,
+    /// Bytes in all, not bytes free, so that plans repeat.
+    pub total_memory: usize,
+    /// Whether buffers are [`Buffer::Host`].
+    pub is_host: bool,
+    /// Whether kernels rely on `Access::aligned`, so that an argument's offset selects the executable.
+    pub needs_alignment: bool,
+    /// The dtypes that the device lacks, each with the missing feature.
+    pub unsupported: Vec<(DType, String)>,
+}
+
+/// Memory that a backend allocated or was handed. Queued work keeps it alive after it is dropped.
+pub(crate) enum Buffer {
+    Host(HostBuffer),
+    /// The backend's own type. It starts on an `ALIGNMENT` boundary.
+    Device(Box<dyn Any + Send + Sync>),
+}
+
+/// Memory that is borrowed for one call.
+#[derive(Clone, Copy)]
+pub(crate) enum Memory<'a> {
+    /// Aligned for the scalar part of the dtype, and no further.
+    Host(*mut u8),
+    Device(&'a (dyn Any + Send + Sync)),
+}
+
+/// One argument of a run.
+#[derive(Clone, Copy)]
+pub(crate) struct Binding<'a> {
+    pub memory: Memory<'a>,
+    /// The origin, in elements from the start of the memory.
+    pub offset: usize,
+}
+
+impl Buffer {
+    pub fn memory(&self) -> Memory<'_> {
+        match self {
+            Buffer::Host(buffer) => Memory::Host(buffer.as_ptr()),
+            Buffer::Device(buffer) => Memory::Device(buffer.as_ref()),
+        }
+    }
+}
+
+/// Choices that change how a program is compiled, but not what it means.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct CompileOptions {
+    /// Time the best few kernels for each group, and keep the winner.
+    pub tune: bool,
+}
+
+/// One device.
+pub(crate) trait Backend: CostModel + Any + Send + Sync {
+    fn capabilities(&self) -> &Capabilities;
+
+    /// Memory with unspecified contents. `bytes` may be 0.
+    fn allocate(&self, bytes: usize) -> Result<Buffer>;
+
+    /// A new buffer that holds `bytes`.
+    fn upload(&self, bytes: &[u8]) -> Result<Buffer>;
+
+    /// Fills `into` from byte `start` of `memory` on, after all the work that was queued before.
+    ///
+    /// # Safety
+    /// `memory` is this device's, and those bytes lie inside it and have been written.
+    unsafe fn download(&self, memory: Memory<'_>, start: usize, into: &mut [u8]) -> Result<()>;
+
+    /// `program` was lowered with this backend as its cost model.
+    fn compile(&self, program: &Program, options: CompileOptions) -> Result<Box<dyn Executable>>;
+
+    /// Waits for all queued work, and reports its failure.
+    fn synchronize(&self) -> Result<()>;
+}
+
+/// A compiled program. It holds no operand and no scratch memory, and many threads may run it at once.
+pub(crate) trait Executable: Any + Send + Sync {
+    /// Leases at most `Program::peak` bytes and runs every group. The CPU finishes first; a GPU queues the work.
+    ///
+    /// # Safety
+    /// There is a binding for each `Place::Argument` and a scalar for each index that the program names. Each binding
+    /// is this device's memory, holds every element that the steps address, and is aligned as they say if the device
+    /// `needs_alignment`. Nothing else writes an argument during the run, or reads one that the program writes.
+    unsafe fn run(&self, arguments: &[Binding<'_>], scalars: &[Scalar]) -> Result<()>;
+}

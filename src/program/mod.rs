@@ -1,0 +1,44 @@
+//! Tree to steps: which to fuse, how to lay out intermediates, and how long each lives.
+
+mod cost;
+mod step;
+
+pub(crate) use cost::{CostModel, Estimate};
+pub(crate) use step::{ALIGNMENT, Access, Epilogue, Group, Input, Local, Place, Role, Step};
+
+/// Where a temporary lies. Temporaries whose lives do not overlap share bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Temporary {
+    /// An index into [`Program::arenas`].
+    pub arena: usize,
+    /// Bytes from the arena's start. It is a multiple of 256 if the temporary has that many, else of [`ALIGNMENT`].
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+/// Groups to run in order.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Program {
+    pub groups: Vec<Group>,
+    /// The cost model's answer for each group.
+    pub estimates: Vec<Estimate>,
+    pub temporaries: Vec<Temporary>,
+    /// The bytes of each buffer that a run leases for its temporaries.
+    pub arenas: Vec<usize>,
+}
+
+impl Program {
+    /// The largest workspace of any group.
+    pub fn workspace(&self) -> usize {
+        self.estimates.iter().map(|estimate| estimate.workspace).max().unwrap_or(0)
+    }
+
+    /// The bytes that a run needs beside its arguments.
+    pub fn peak(&self) -> usize {
+        self.arenas.iter().fold(self.workspace(), |sum, &bytes| sum.saturating_add(bytes))
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.estimates.iter().map(|estimate| estimate.seconds).sum()
+    }
+}

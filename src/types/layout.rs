@@ -1,0 +1,145 @@
+//! Extents and signed strides: the map from coordinates to offsets from a tensor's origin.
+
+use smallvec::SmallVec;
+
+pub(crate) type Extents = SmallVec<[usize; 6]>;
+/// Strides count elements, not bytes.
+pub(crate) type Strides = SmallVec<[isize; 6]>;
+
+/// A stride for each extent. Whoever builds one from outside numbers checks [`Layout::reach`] first.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Layout {
+    pub shape: Extents,
+    pub strides: Strides,
+}
+
+impl Layout {
+    /// Dense strides, with the axes in `fastest_first` order. `None` on overflow.
+    pub fn dense(shape: &[usize], fastest_first: impl Iterator<Item = usize>) -> Option<Layout> {
+        let mut strides = Strides::from_elem(0, shape.len());
+        let mut next = 1isize;
+        for axis in fastest_first {
+            strides[axis] = next;
+            next = next.checked_mul(isize::try_from(shape[axis].max(1)).ok()?)?;
+        }
+        Some(Layout { shape: Extents::from_slice(shape), strides })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// The number of coordinates. `None` if the extents other than 0 multiply past `isize::MAX`.
+    pub fn count(&self) -> Option<usize> {
+        let full = self.shape.iter().try_fold(1isize, |n, &e| n.checked_mul(isize::try_from(e.max(1)).ok()?))?;
+        Some(if self.is_empty() { 0 } else { full as usize })
+    }
+
+    /// How many elements the lowest offset lies before the origin, and the highest after it. `None` on overflow.
+    pub fn reach(&self) -> Option<(usize, usize)> {
+        let (mut before, mut after) = (0usize, 0usize);
+        for (extent, stride) in self.axes() {
+            let side = if stride < 0 { &mut before } else { &mut after };
+            *side = side.checked_add(extent.saturating_sub(1).checked_mul(stride.unsigned_abs())?)?;
+        }
+        isize::try_from(before.checked_add(after)?).ok().map(|_| (before, after))
+    }
+
+    pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, isize)> + '_ {
+        self.shape.iter().copied().zip(self.strides.iter().copied())
+    }
+
+    pub fn is_row_major(&self) -> bool {
+        self.is_empty() || is_dense(self.axes().rev())
+    }
+
+    pub fn is_column_major(&self) -> bool {
+        self.is_empty() || is_dense(self.axes())
+    }
+
+    /// Whether two coordinates may share an offset. Like NumPy's and ndarray's quick test, it asks that each stride
+    /// clear all the smaller ones together, so it also refuses a few interleaved layouts that do not collide.
+    pub fn may_overlap(&self) -> bool {
+        let mut axes: SmallVec<[(usize, usize); 8]> =
+            self.axes().filter(|&(extent, _)| extent > 1).map(|(e, stride)| (stride.unsigned_abs(), e)).collect();
+        axes.sort_unstable();
+        let mut covered = 0usize;
+        !self.is_empty()
+            && axes.iter().any(|&(stride, extent)| {
+                let clash = stride <= covered;
+                covered = covered.saturating_add(stride.saturating_mul(extent - 1));
+                clash
+            })
+    }
+
+    /// The same elements in the same row-major order under another shape of equal count, if strides can express it.
+    pub fn reshaped(&self, shape: &[usize]) -> Option<Layout> {
+        if self.is_row_major() {
+            return Layout::dense(shape, (0..shape.len()).rev());
+        }
+        let mut old = self.axes().rev().filter(|&(extent, _)| extent > 1);
+        let mut strides = Strides::from_elem(0, shape.len());
+        // The part of the current evenly strided run that no new axis has taken yet.
+        let (mut left, mut stride) = (1usize, 0isize);
+        for (axis, &extent) in shape.iter().enumerate().rev().filter(|&(_, &extent)| extent > 1) {
+            if left == 1 {
+                (left, stride) = old.next()?;
+            }
+            while left % extent != 0 {
+                let (more, outer) = old.next()?;
+                if Some(outer) != stride.checked_mul(left as isize) {
+                    return None;
+                }
+                left *= more;
+            }
+            strides[axis] = stride;
+            left /= extent;
+            stride = stride.wrapping_mul(extent as isize);
+        }
+        Some(Layout { shape: Extents::from_slice(shape), strides })
+    }
+}
+
+fn is_dense(fastest_first: impl Iterator<Item = (usize, isize)>) -> bool {
+    let mut next = 1isize;
+    fastest_first.filter(|&(extent, _)| extent > 1).all(|(extent, stride)| {
+        let fits = stride == next;
+        next = next.saturating_mul(extent as isize);
+        fits
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offsets(layout: &Layout) -> Vec<isize> {
+        layout.axes().fold(vec![0], |outer, (extent, stride)| {
+            outer.iter().flat_map(|base| (0..extent as isize).map(move |i| base + i * stride)).collect()
+        })
+    }
+
+    #[test]
+    fn postconditions_hold_element_by_element() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut reshaped = 0;
+        for _ in 0..20_000 {
+            let shape: Extents = (0..rng.usize(0..4)).map(|_| rng.usize(1..5)).collect();
+            let layout = Layout { strides: shape.iter().map(|_| rng.isize(-8..13)).collect(), shape };
+            let all = offsets(&layout);
+            let (low, high) = (*all.iter().min().unwrap(), *all.iter().max().unwrap());
+            assert_eq!(layout.reach(), Some((-low as usize, high as usize)));
+            assert_eq!(layout.is_row_major(), all.iter().copied().eq(0..all.len() as isize));
+            let distinct: std::collections::HashSet<_> = all.iter().collect();
+            assert!(layout.may_overlap() || distinct.len() == all.len());
+            let first = rng.usize(1..5);
+            if all.len().is_multiple_of(first)
+                && let Some(other) = layout.reshaped(&[all.len() / first, 1, first])
+            {
+                assert_eq!(offsets(&other), all);
+                reshaped += 1;
+            }
+        }
+        assert!(reshaped > 3_000);
+    }
+}

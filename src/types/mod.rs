@@ -1,0 +1,17 @@
+//! The vocabulary of every later stage: dtypes, scalars, layouts, labels and operators.
+
+mod dtype;
+mod element;
+mod label;
+mod layout;
+mod operator;
+mod scalar;
+
+pub use dtype::DType;
+pub use element::Element;
+pub use label::Label;
+pub(crate) use label::{Mode, Modes};
+pub(crate) use layout::{Extents, Layout, Strides};
+pub(crate) use operator::Reducer;
+pub use operator::{Binary, Precision, Unary};
+pub use scalar::Scalar;
