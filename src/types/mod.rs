@@ -4,6 +4,7 @@ mod dtype;
 mod element;
 mod label;
 mod layout;
+pub(crate) mod limits;
 mod operator;
 mod scalar;
 
