@@ -1,9 +1,21 @@
 //! Tree to steps: which to fuse, how to lay out intermediates, and how long each lives.
 
+mod arena;
+mod contract;
 mod cost;
+mod fuse;
+mod graph;
+mod layout;
+mod lower;
+mod report;
 mod step;
+mod unit;
 
+pub(crate) use contract::Ending;
 pub(crate) use cost::{CostModel, Estimate};
+pub(crate) use graph::{Argument, Graph, Node, Read, Value};
+pub(crate) use layout::for_writer as natural_layouts;
+pub(crate) use lower::lower;
 pub(crate) use step::{ALIGNMENT, Access, Epilogue, Group, Input, Local, Place, Role, Step};
 
 /// Where a temporary lies. Temporaries whose lives do not overlap share bytes.

@@ -1,0 +1,115 @@
+//! Which intermediates never reach device memory.
+//!
+//! There are two ways. A writer can be *inlined*: its inputs join its reader's, in one step. Or the two can be
+//! *grouped*: they run block by block along modes that both keep. The cost model decides.
+
+use super::CostModel;
+use super::graph::{Graph, Node, Read};
+use super::unit::Unit;
+use crate::types::{Binary, Modes, Reducer};
+
+const MOST_INPUTS: usize = 4;
+const MOST_STEPS: usize = 6;
+/// Inlining repeats the writer's work; past this factor it is not worth pricing.
+const MOST_REPEATS: f64 = 64.0;
+
+/// Fuses each unit with the writers of its inputs, for as long as that saves modelled time.
+pub(super) fn fuse(graph: &Graph, units: Vec<Unit>, model: &dyn CostModel) -> Vec<Unit> {
+    let mut reads = vec![0; graph.values.len()];
+    units.iter().flat_map(Unit::sources).for_each(|value| reads[value] += 1);
+    let mut writers: Vec<Option<usize>> = vec![None; graph.values.len()];
+    let mut done: Vec<Option<(Unit, f64)>> = Vec::with_capacity(units.len());
+    for mut unit in units {
+        let mut seconds = unit.price(graph, model);
+        loop {
+            let mut best: Option<(f64, usize, Unit, f64)> = None;
+            for slot in unit.sources().filter(|&value| reads[value] == 1).filter_map(|value| writers[value]) {
+                let Some((writer, apart)) = &done[slot] else { continue };
+                for fused in inlined(graph, writer, &unit).into_iter().chain(grouped(graph, writer, &unit)) {
+                    let together = fused.price(graph, model);
+                    let gain = seconds + apart - together;
+                    if gain > best.as_ref().map_or(0.0, |best| best.0) {
+                        best = Some((gain, slot, fused, together));
+                    }
+                }
+            }
+            let Some((_, slot, fused, together)) = best else { break };
+            (done[slot], unit, seconds) = (None, fused, together);
+        }
+        let last = unit.last();
+        if graph.values[last.output].argument.is_none() && !last.has_epilogue() {
+            writers[last.output] = Some(done.len());
+        }
+        done.push(Some((unit, seconds)));
+    }
+    done.into_iter().flatten().map(|(unit, _)| unit).collect()
+}
+
+/// The size of the node's loop nest.
+fn volume(graph: &Graph, node: &Node) -> f64 {
+    let values = node.inputs.iter().map(|read| read.value).chain([node.output]);
+    let mut modes: Modes = values.flat_map(|value| graph.values[value].modes.iter().copied()).collect();
+    modes.sort_unstable();
+    modes.dedup();
+    modes.iter().map(|&mode| graph.extents[mode] as f64).product()
+}
+
+/// `reader` with the inputs of `writer` in place of its output, if that means the same.
+fn inlined(graph: &Graph, writer: &Unit, reader: &Unit) -> Option<Unit> {
+    let [inner] = &writer.nodes[..] else { return None };
+    let read = Read::plain(inner.output);
+    let at = reader.nodes.iter().position(|node| node.inputs.contains(&read))?;
+    let outer = &reader.nodes[at];
+    let products = |node: &Node| {
+        node.reducer == Reducer::Sum
+            && node.compute == inner.compute
+            && node.joins.iter().all(|&j| j == Binary::Multiply)
+    };
+    let count = inner.inputs.len() + outer.inputs.len() - 1;
+    if !products(inner) || !products(outer) || inner.inputs.is_empty() || count > MOST_INPUTS {
+        return None;
+    }
+    // Each mode must keep its part: one that the writer sums may not meet its namesake, nor a broadcast one vanish.
+    let modes = |value: usize| &graph.values[value].modes;
+    let around = || outer.inputs.iter().map(|read| read.value).chain([outer.output]).flat_map(modes);
+    let inside = || inner.inputs.iter().flat_map(|read| modes(read.value));
+    let kept = modes(inner.output);
+    if inside().any(|mode| !kept.contains(mode) && around().any(|other| other == mode))
+        || kept.iter().any(|mode| !inside().any(|other| other == mode))
+    {
+        return None;
+    }
+    let inputs = inner.inputs.iter().chain(outer.inputs.iter().filter(|&&other| other != read)).copied().collect();
+    let node = Node { inputs, joins: smallvec::smallvec![Binary::Multiply; count - 1], ..outer.clone() };
+    if volume(graph, &node) > MOST_REPEATS * (volume(graph, inner) + volume(graph, outer)) {
+        return None;
+    }
+    let mut fused = reader.clone();
+    fused.nodes[at] = node;
+    Some(fused)
+}
+
+/// The two as one group, for each sensible choice of outer modes.
+fn grouped(graph: &Graph, writer: &Unit, reader: &Unit) -> Vec<Unit> {
+    let nodes = writer.nodes.iter().chain(&reader.nodes);
+    let addend = reader.last().addend.is_some_and(|addend| addend.value == writer.last().output);
+    if writer.nodes.len() + reader.nodes.len() > MOST_STEPS || addend {
+        return Vec::new();
+    }
+    let mut outer = graph.values[reader.last().output].modes.clone();
+    for node in nodes.clone() {
+        outer.retain(|mode| graph.values[node.output].modes.contains(mode));
+    }
+    let mut unit = Unit { nodes: nodes.cloned().collect(), outer };
+    // A source that lacks an outer mode is read again for each of its values, so try without it, largest source first.
+    let mut sources: Vec<usize> = unit.sources().collect();
+    sources.sort_by_key(|&value| std::cmp::Reverse(graph.bytes(value)));
+    let mut units: Vec<Unit> = Vec::new();
+    for source in [None].into_iter().chain(sources.into_iter().map(Some)) {
+        unit.outer.retain(|mode| source.is_none_or(|value| graph.values[value].modes.contains(mode)));
+        if !unit.outer.is_empty() && units.last().is_none_or(|last| last.outer != unit.outer) {
+            units.push(unit.clone());
+        }
+    }
+    units
+}

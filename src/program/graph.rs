@@ -1,0 +1,116 @@
+//! Operations on labelled tensors, before fusion and layout.
+
+use smallvec::SmallVec;
+
+use crate::spec::Factor;
+use crate::types::{Binary, DType, Mode, Modes, Precision, Reducer, Strides, Unary};
+
+/// A tensor that the caller binds at run time.
+#[derive(Clone, Debug)]
+pub(crate) struct Argument {
+    pub index: usize,
+    /// One for each mode of the value.
+    pub strides: Strides,
+    pub aligned: bool,
+}
+
+/// A tensor of a graph.
+#[derive(Clone, Debug)]
+pub(crate) struct Value {
+    pub dtype: DType,
+    /// Distinct, and none of extent 0. An intermediate is dense in this order, slowest first, which lowering chooses.
+    pub modes: Modes,
+    /// `None` for an intermediate.
+    pub argument: Option<Argument>,
+}
+
+/// A node's use of a value; see [`super::Input`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Read {
+    pub value: usize,
+    pub conjugate: bool,
+    pub unary: Unary,
+    pub scale: Option<usize>,
+}
+
+/// A [`super::Step`] over modes. It reduces the modes of its inputs that its output lacks, and broadcasts along those
+/// that only its output has.
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub inputs: SmallVec<[Read; 2]>,
+    pub joins: SmallVec<[Binary; 2]>,
+    pub reducer: Reducer,
+    pub compute: DType,
+    pub precision: Precision,
+    pub alpha: Option<usize>,
+    pub addend: Option<Read>,
+    pub unary: Unary,
+    pub output: usize,
+}
+
+/// Nodes in an order that they can run in. One node writes each intermediate, and any number read it. Several nodes
+/// may write arguments, so a graph can have several results.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Graph {
+    /// By mode.
+    pub extents: Vec<usize>,
+    pub values: Vec<Value>,
+    pub nodes: Vec<Node>,
+}
+
+impl Read {
+    pub fn plain(value: usize) -> Read {
+        Read { value, conjugate: false, unary: Unary::Identity, scale: None }
+    }
+
+    /// The read of `value`, which stands for `factor`, with the factor's conjugation and operator.
+    pub fn of(value: usize, factor: &Factor) -> Read {
+        let folded = factor.unary == Unary::Conjugate;
+        let conjugate = factor.desc.is_conjugated() != (folded && factor.desc.dtype().is_complex());
+        Read { value, conjugate, unary: if folded { Unary::Identity } else { factor.unary }, scale: None }
+    }
+}
+
+impl Node {
+    /// The inputs and the addend.
+    pub fn reads(&self) -> impl Iterator<Item = &Read> {
+        self.inputs.iter().chain(&self.addend)
+    }
+
+    pub fn has_epilogue(&self) -> bool {
+        self.alpha.is_some() || self.addend.is_some() || self.unary != Unary::Identity
+    }
+}
+
+impl Graph {
+    /// Adds `factor` as the argument `index`, and returns the value.
+    pub fn argument(&mut self, index: usize, factor: &Factor, aligned: bool) -> usize {
+        let (modes, strides) = factor.walk();
+        let argument = Some(Argument { index, strides, aligned });
+        self.values.push(Value { dtype: factor.desc.dtype(), modes, argument });
+        self.values.len() - 1
+    }
+
+    /// Adds an intermediate, and returns the value.
+    pub fn intermediate(&mut self, modes: Modes, dtype: DType) -> usize {
+        self.values.push(Value { dtype, modes, argument: None });
+        self.values.len() - 1
+    }
+
+    pub fn count(&self, modes: &[Mode]) -> usize {
+        modes.iter().fold(1, |count, &mode| count.saturating_mul(self.extents[mode]))
+    }
+
+    pub fn bytes(&self, value: usize) -> usize {
+        self.count(&self.values[value].modes).saturating_mul(self.values[value].dtype.size())
+    }
+
+    /// The modes of `value` in memory order, slowest first.
+    pub fn memory_order(&self, value: usize) -> Modes {
+        let Value { modes, argument, .. } = &self.values[value];
+        let Some(argument) = argument else { return modes.clone() };
+        let mut axes: SmallVec<[usize; 8]> = (0..modes.len()).collect();
+        axes.sort_by_key(|&axis| std::cmp::Reverse(argument.strides[axis].unsigned_abs().wrapping_sub(1)));
+        axes.iter().map(|&axis| modes[axis]).collect()
+    }
+}

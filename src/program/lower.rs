@@ -1,0 +1,56 @@
+//! Graph to program.
+
+use super::arena::{self, Life};
+use super::graph::Graph;
+use super::unit::Unit;
+use super::{CostModel, Group, Place, Program, Step, fuse, layout};
+use crate::error::{Error, Result};
+
+/// No machine has this much, and sums of such sizes cannot overflow.
+const MOST_BYTES: usize = 1 << if usize::BITS > 32 { 46 } else { 30 };
+
+/// Fuses, lays out and prices `graph`.
+///
+/// # Errors
+/// [`Error::SizeOverflow`] if an intermediate is beyond any memory.
+pub(crate) fn lower(mut graph: Graph, model: &dyn CostModel) -> Result<Program> {
+    let nodes = std::mem::take(&mut graph.nodes);
+    for node in &nodes {
+        let value = &graph.values[node.output];
+        if value.argument.is_none() && graph.bytes(node.output) > MOST_BYTES {
+            let shape = value.modes.iter().map(|&mode| graph.extents[mode]).collect();
+            return Err(Error::SizeOverflow { shape, dtype: value.dtype });
+        }
+    }
+    layout::follow_writers(&mut graph, &nodes);
+    let mut units: Vec<Unit> = nodes.into_iter().map(Unit::single).collect();
+    if units.len() > 1 {
+        let before = units.len();
+        layout::improve(&mut graph, &units, model);
+        units = fuse::fuse(&graph, units, model);
+        if units.len() < before {
+            layout::improve(&mut graph, &units, model);
+        }
+    }
+
+    let mut program = Program::default();
+    let mut lives: Vec<Life> = Vec::new();
+    let mut temporaries: Vec<Option<usize>> = vec![None; graph.values.len()];
+    for (at, unit) in units.iter().enumerate() {
+        let mut group: Group = unit.group(&graph);
+        for access in group.steps.iter_mut().flat_map(Step::accesses_mut) {
+            if let Place::Temporary(value) = access.place {
+                let index = *temporaries[value].get_or_insert_with(|| {
+                    lives.push(Life { bytes: graph.bytes(value), first: at, last: at });
+                    lives.len() - 1
+                });
+                (lives[index].last, access.place) = (at, Place::Temporary(index));
+            }
+        }
+        let declined = || Error::descriptor("the device has no kernel for a step of this operation");
+        program.estimates.push(model.estimate(&group).ok_or_else(declined)?);
+        program.groups.push(group);
+    }
+    (program.temporaries, program.arenas) = arena::place(&lives, model.shares_arena());
+    Ok(program)
+}

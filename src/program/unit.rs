@@ -1,0 +1,119 @@
+//! Nodes that run together, and the loop nests that they become. Labels end here.
+
+use smallvec::SmallVec;
+
+use super::graph::{Graph, Node, Read};
+use super::{Access, CostModel, Epilogue, Group, Input, Local, Place, Step};
+use crate::types::{Extents, Mode, Modes, Strides};
+
+/// A [`Group`] over modes.
+#[derive(Clone, Debug)]
+pub(super) struct Unit {
+    /// Only the last one's output is read outside the unit.
+    pub nodes: SmallVec<[Node; 1]>,
+    /// Modes that every node keeps; none for a single node.
+    pub outer: Modes,
+}
+
+impl Unit {
+    pub fn single(node: Node) -> Unit {
+        Unit { nodes: smallvec::smallvec![node], outer: Modes::new() }
+    }
+
+    pub fn last(&self) -> &Node {
+        &self.nodes[self.nodes.len() - 1]
+    }
+
+    /// Which of the unit's locals `value` is.
+    fn local(&self, value: usize) -> Option<usize> {
+        self.nodes[..self.nodes.len() - 1].iter().position(|node| node.output == value)
+    }
+
+    /// The values that the unit reads from device memory.
+    pub fn sources(&self) -> impl Iterator<Item = usize> + '_ {
+        self.nodes.iter().flat_map(Node::reads).map(|read| read.value).filter(|&value| self.local(value).is_none())
+    }
+
+    /// The modelled seconds; infinite if the backend declines.
+    pub fn price(&self, graph: &Graph, model: &dyn CostModel) -> f64 {
+        model.estimate(&self.group(graph)).map_or(f64::INFINITY, |estimate| estimate.seconds)
+    }
+
+    /// The loop nests. A temporary's index is its value's.
+    pub fn group(&self, graph: &Graph) -> Group {
+        let mut outer = graph.memory_order(self.last().output);
+        outer.retain(|mode| self.outer.contains(mode));
+        let mut steps: SmallVec<[Step; 1]> = self.nodes.iter().map(|node| self.step(graph, node, &outer)).collect();
+        let mut fixed = outer.len();
+        for axis in (1..fixed).rev() {
+            let extent = steps[0].extents[axis];
+            let continues =
+                |access: &Access| access.strides[axis].checked_mul(extent as isize) == Some(access.strides[axis - 1]);
+            if steps.iter().flat_map(Step::accesses).all(continues) {
+                for step in &mut steps {
+                    step.extents[axis] *= step.extents[axis - 1];
+                    step.extents.remove(axis - 1);
+                    step.accesses_mut().for_each(|access| _ = access.strides.remove(axis - 1));
+                    step.kept -= 1;
+                }
+                fixed -= 1;
+            }
+        }
+        let locals = self.nodes[..self.nodes.len() - 1].iter().map(|node| Local {
+            dtype: node.compute,
+            elements: graph.count(&graph.values[node.output].modes) / graph.count(&outer),
+        });
+        let steps = steps.into_iter().map(|step| step.canonical(fixed)).collect();
+        Group { outer: fixed, steps, locals: locals.collect() }
+    }
+
+    fn step(&self, graph: &Graph, node: &Node, outer: &[Mode]) -> Step {
+        let mut axes = Modes::from_slice(outer);
+        let mut add = |value: usize| {
+            for &mode in &graph.values[value].modes {
+                if !axes.contains(&mode) {
+                    axes.push(mode);
+                }
+            }
+            axes.len()
+        };
+        let kept = add(node.output);
+        node.inputs.iter().for_each(|read| _ = add(read.value));
+        let input = |read: &Read| Input {
+            access: self.access(graph, read.value, &axes),
+            conjugate: read.conjugate,
+            unary: read.unary,
+            scale: read.scale,
+        };
+        Step {
+            extents: axes.iter().map(|&mode| graph.extents[mode]).collect::<Extents>(),
+            kept,
+            inputs: node.inputs.iter().map(input).collect(),
+            joins: node.joins.clone(),
+            reducer: node.reducer,
+            compute: node.compute,
+            precision: node.precision,
+            epilogue: Epilogue { alpha: node.alpha, addend: node.addend.as_ref().map(input), unary: node.unary },
+            output: self.access(graph, node.output, &axes),
+        }
+    }
+
+    fn access(&self, graph: &Graph, index: usize, axes: &[Mode]) -> Access {
+        let (value, local) = (&graph.values[index], self.local(index));
+        let mut strides = Strides::from_elem(0, axes.len());
+        let mut dense = 1;
+        for (own, mode) in value.modes.iter().enumerate().rev() {
+            let on_chip_outer = local.is_some() && self.outer.contains(mode);
+            if let Some(axis) = axes.iter().position(|axis| axis == mode).filter(|_| !on_chip_outer) {
+                strides[axis] = value.argument.as_ref().map_or(dense, |argument| argument.strides[own]);
+                dense = dense.saturating_mul(graph.extents[*mode] as isize);
+            }
+        }
+        let (place, dtype, aligned) = match (&value.argument, local) {
+            (Some(argument), _) => (Place::Argument(argument.index), value.dtype, argument.aligned),
+            (None, Some(local)) => (Place::Local(local), self.nodes[local].compute, true),
+            (None, None) => (Place::Temporary(index), value.dtype, true),
+        };
+        Access { place, dtype, strides, aligned }
+    }
+}
