@@ -1,11 +1,17 @@
 //! An einsum tensor contraction engine.
 #![allow(dead_code, unused_imports)]
 
+mod api;
 mod backend;
 mod error;
 mod order;
+mod plan;
 mod program;
+mod spec;
+mod syntax;
 mod types;
 
+pub use api::{Device, Einsum, Operand, Output, Plan, ResultLayout, Tensor, View, ViewMut, contract, contract_into};
 pub use error::{Error, Result};
+pub use spec::TensorDesc;
 pub use types::{Binary, DType, Element, Label, Precision, Scalar, Unary};

@@ -1,0 +1,186 @@
+//! Devices, and how one is found.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+
+use crate::backend::{self, Backend};
+use crate::error::{Error, Result};
+use crate::plan::{self, Cache};
+use crate::types::DType;
+
+/// A place where tensors live and plans run. Clones are the same device.
+///
+/// ```
+/// use einfold::Device;
+/// assert_eq!("cpu".parse::<Device>()?, Device::cpu());
+/// assert!("tpu".parse::<Device>().is_err());
+/// # Ok::<(), einfold::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    backend: Arc<dyn Backend>,
+    is_host: bool,
+    plans: Cache,
+}
+
+static CPU: LazyLock<Device> = LazyLock::new(|| Device::new(backend::cpu::open(None)));
+
+impl Device {
+    pub(crate) fn new(backend: Arc<dyn Backend>) -> Device {
+        Device(Arc::new(Inner { is_host: backend.capabilities().is_host, backend, plans: Cache::default() }))
+    }
+
+    /// The CPU, on all its cores.
+    pub fn cpu() -> Device {
+        CPU.clone()
+    }
+
+    /// The CPU, on this many threads. It reads and writes the tensors of every other CPU device, and gives the same bits.
+    ///
+    /// # Errors
+    /// [`Error::Descriptor`] unless `threads` is 1 to 4,096.
+    pub fn cpu_with_threads(threads: usize) -> Result<Device> {
+        if !(1..=4096).contains(&threads) {
+            return Err(Error::descriptor(format!("{threads} threads were asked for; give 1 to 4096")));
+        }
+        Ok(Device::new(backend::cpu::open(Some(threads))))
+    }
+
+    /// The CUDA card with this ordinal.
+    ///
+    /// # Errors
+    /// [`Error::BackendUnavailable`] if the feature `cuda`, the driver, NVRTC or the card is missing.
+    pub fn cuda(ordinal: usize) -> Result<Device> {
+        Device::opened_once("cuda", ordinal, || Err(not_compiled("cuda")))
+    }
+
+    /// The wgpu adapter with this index; the most capable is 0.
+    ///
+    /// # Errors
+    /// [`Error::BackendUnavailable`] if the feature `wgpu` or the adapter is missing.
+    pub fn wgpu(index: usize) -> Result<Device> {
+        Device::opened_once("wgpu", index, || Err(not_compiled("wgpu")))
+    }
+
+    /// CUDA, else a hardware wgpu adapter, else the CPU.
+    pub fn auto() -> Device {
+        Device::cuda(0).unwrap_or_else(|_| Device::cpu())
+    }
+
+    /// Opens a device when it is first asked for, so that every caller gets the same one.
+    fn opened_once(
+        kind: &'static str,
+        index: usize,
+        open: impl FnOnce() -> Result<Arc<dyn Backend>>,
+    ) -> Result<Device> {
+        static OPEN: Mutex<BTreeMap<(&str, usize), Device>> = Mutex::new(BTreeMap::new());
+        let mut devices = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(device) = devices.get(&(kind, index)) {
+            return Ok(device.clone());
+        }
+        Ok(devices.entry((kind, index)).or_insert(Device::new(open()?)).clone())
+    }
+
+    /// The name that [`str::parse`] and `--device` take, such as `cuda:0`.
+    pub fn name(&self) -> &str {
+        &self.backend().capabilities().name
+    }
+
+    /// The hardware, its limits and its features, for people to read.
+    pub fn description(&self) -> &str {
+        &self.backend().capabilities().description
+    }
+
+    /// The device's memory in bytes, used or not.
+    pub fn total_memory(&self) -> usize {
+        self.backend().capabilities().total_memory
+    }
+
+    /// Whether the device's tensors are in the process's own memory.
+    #[inline]
+    pub fn is_cpu(&self) -> bool {
+        self.0.is_host
+    }
+
+    /// Whether the device can hold and compute with `dtype`.
+    pub fn supports(&self, dtype: DType) -> bool {
+        plan::check_dtypes(self.backend().as_ref(), [dtype].into_iter()).is_ok()
+    }
+
+    /// Waits for all the work that is queued on the device.
+    ///
+    /// # Errors
+    /// [`Error::Launch`] if some of it failed.
+    pub fn synchronize(&self) -> Result<()> {
+        self.backend().synchronize()
+    }
+
+    #[inline]
+    pub(crate) fn backend(&self) -> &Arc<dyn Backend> {
+        &self.0.backend
+    }
+
+    pub(crate) fn plans(&self) -> &Cache {
+        &self.0.plans
+    }
+
+    /// The device of borrowed host memory.
+    pub(crate) fn host() -> &'static Device {
+        &CPU
+    }
+
+    /// Checks that this device's kernels can address the memory of `other`.
+    #[inline]
+    pub(crate) fn check_reaches(&self, other: &Device) -> Result<()> {
+        if self == other || (self.is_cpu() && other.is_cpu()) {
+            return Ok(());
+        }
+        Err(Error::DeviceMismatch { expected: self.to_string(), actual: other.to_string() })
+    }
+}
+
+fn not_compiled(backend: &'static str) -> Error {
+    let remedy = format!("Build einfold with the feature `{backend}`");
+    Error::BackendUnavailable { backend, reason: "it is not compiled in".into(), remedy }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    /// Reads `auto`, `cpu`, `cuda`, `cuda:N`, `wgpu` or `wgpu:N`.
+    fn from_str(name: &str) -> Result<Device> {
+        let (kind, index) = name.split_once(':').map_or((name, Ok(0)), |(kind, index)| (kind, index.parse()));
+        match (kind, index) {
+            _ if name == "auto" => Ok(Device::auto()),
+            _ if name == "cpu" => Ok(Device::cpu()),
+            ("cuda", Ok(ordinal)) => Device::cuda(ordinal),
+            ("wgpu", Ok(index)) => Device::wgpu(index),
+            _ => Err(Error::descriptor(format!("`{name}` is no device; use auto, cpu, cuda[:N] or wgpu[:N]"))),
+        }
+    }
+}
+
+impl PartialEq for Device {
+    #[inline]
+    fn eq(&self, other: &Device) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}

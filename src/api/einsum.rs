@@ -1,0 +1,141 @@
+//! An expression and its options, before any shape is known.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use super::{Device, Plan};
+use crate::error::{Error, Result};
+use crate::plan::{Compiled, Options};
+use crate::spec::{Contraction, TensorDesc};
+use crate::syntax::{self, Expression};
+use crate::types::Precision;
+
+/// How a plan's result lies in memory.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ResultLayout {
+    /// Dense, with the last axis fastest.
+    #[default]
+    RowMajor,
+    /// Dense, with the first axis fastest.
+    ColumnMajor,
+    /// Dense, in whichever order of axes is fastest to write.
+    Free,
+    /// The strides of this descriptor, such as those of a block of a larger tensor.
+    Like(TensorDesc),
+}
+
+/// A parsed expression with its options, ready to be planned for any shapes and device.
+///
+/// ```
+/// use einfold::{Device, Einsum, ResultLayout, Tensor};
+/// let a = Tensor::from_vec(vec![1, 2, 3, 4], &[2, 2])?;
+/// let einsum = Einsum::parse("ij,jk->ik")?.result_layout(ResultLayout::ColumnMajor);
+/// let plan = einsum.plan(&[a.desc(), a.desc()], &Device::cpu())?;
+/// assert_eq!(plan.run(&[&a, &a])?.as_slice::<i32>()?, [7, 15, 10, 22]);
+/// # Ok::<(), einfold::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Einsum {
+    pub(super) expression: Expression,
+    pub(super) strict: bool,
+    pub(super) layout: ResultLayout,
+    pub(super) precision: Precision,
+    pub(super) options: Options,
+}
+
+impl Einsum {
+    fn new(expression: Expression) -> Einsum {
+        let (layout, precision, options) = Default::default();
+        Einsum { expression, strict: false, layout, precision, options }
+    }
+
+    /// Parses NumPy's notation, with parentheses and labels beyond ASCII.
+    ///
+    /// # Errors
+    /// [`Error::Expression`], which shows the place of the fault.
+    pub fn parse(expression: &str) -> Result<Einsum> {
+        syntax::parse(expression).map(Einsum::new)
+    }
+
+    /// An expression with integer labels. With no `output`, it is the labels that occur once, in rising order.
+    ///
+    /// ```
+    /// let product = einfold::Einsum::from_labels(&[[0, 1], [1, 2]], Some(&[0, 2]))?;
+    /// assert_eq!(product.to_string(), "0 1,1 2->0 2");
+    /// # Ok::<(), einfold::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Descriptor`] if there is no operand, or an output label is repeated or in no operand.
+    pub fn from_labels(inputs: &[impl AsRef<[i64]>], output: Option<&[i64]>) -> Result<Einsum> {
+        Expression::from_integers(inputs.iter().map(AsRef::as_ref), output).map(Einsum::new)
+    }
+
+    /// Whether to refuse an extent of 1 against another extent, which otherwise broadcasts.
+    pub fn strict(mut self, strict: bool) -> Einsum {
+        self.strict = strict;
+        self
+    }
+
+    /// How the result lies in memory; row-major unless set.
+    pub fn result_layout(mut self, layout: ResultLayout) -> Einsum {
+        self.options.free_layout = layout == ResultLayout::Free;
+        self.layout = layout;
+        self
+    }
+
+    /// How exactly f32 and c64 products are made; [`Precision::Full`] unless set.
+    pub fn precision(mut self, precision: Precision) -> Einsum {
+        self.precision = precision;
+        self
+    }
+
+    /// Whether planning times the best few kernels for each step on the device, and keeps the winners.
+    pub fn tune(mut self, tune: bool) -> Einsum {
+        self.options.compile.tune = tune;
+        self
+    }
+
+    /// Checks the operands' descriptors, chooses the order and compiles the kernels.
+    ///
+    /// # Errors
+    /// [`Error::InputCount`], [`Error::Rank`] and [`Error::Extent`] if the descriptors do not fit the expression;
+    /// [`Error::OutputMismatch`] and [`Error::OutputOverlapsItself`] for a bad [`ResultLayout::Like`];
+    /// [`Error::SizeOverflow`], [`Error::UnsupportedDType`] and [`Error::Compilation`].
+    pub fn plan(&self, inputs: &[TensorDesc], device: &Device) -> Result<Plan> {
+        Ok(Plan { compiled: Arc::new(self.compile(inputs, device)?), device: device.clone() })
+    }
+
+    pub(super) fn compile(&self, inputs: &[TensorDesc], device: &Device) -> Result<Compiled> {
+        Compiled::new(self.bind(inputs)?, &self.options, device.backend())
+    }
+
+    pub(super) fn bind(&self, inputs: &[TensorDesc]) -> Result<Contraction> {
+        let mut spec = Contraction::new(&self.expression, inputs, self.strict)?;
+        spec.precision = self.precision;
+        let result = &spec.output.desc;
+        match &self.layout {
+            ResultLayout::RowMajor | ResultLayout::Free => {}
+            ResultLayout::ColumnMajor => spec.output.desc = TensorDesc::column_major(result.shape(), result.dtype())?,
+            ResultLayout::Like(desc) => spec.set_output(desc)?,
+        }
+        Ok(spec)
+    }
+}
+
+impl FromStr for Einsum {
+    type Err = Error;
+
+    fn from_str(expression: &str) -> Result<Einsum> {
+        Einsum::parse(expression)
+    }
+}
+
+impl fmt::Display for Einsum {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.expression.fmt(f)
+    }
+}

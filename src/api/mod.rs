@@ -1,0 +1,20 @@
+//! What users hold and call. It checks their arguments, and knows nothing of how a plan is made.
+
+mod contract;
+mod device;
+mod einsum;
+#[cfg(feature = "ndarray-0-17")]
+mod ndarray;
+mod operand;
+mod plan;
+mod tensor;
+mod transfer;
+mod view;
+
+pub use contract::{contract, contract_into};
+pub use device::Device;
+pub use einsum::{Einsum, ResultLayout};
+pub use operand::{Operand, Output};
+pub use plan::Plan;
+pub use tensor::Tensor;
+pub use view::{View, ViewMut};

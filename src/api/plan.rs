@@ -1,0 +1,184 @@
+//! Running a plan: every check on the operands comes before any device work.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::operand::{Loan, Source};
+use super::{Device, Operand, Output, Tensor};
+use crate::backend::{Binding, Memory};
+use crate::error::{Error, Result};
+use crate::plan::Compiled;
+use crate::program::Ending;
+use crate::spec::TensorDesc;
+use crate::types::Scalar;
+
+pub(super) type Bindings<'a> = SmallVec<[Binding<'a>; 6]>;
+
+/// Compiled kernels for one expression, one set of descriptors and one device. It holds no operand and no scratch
+/// memory; clones share the kernels, and many threads may run it at once. Printing it shows each step.
+///
+/// ```
+/// use einfold::{Device, Einsum, Tensor};
+/// let x = Tensor::from_vec(vec![1.0, 2.0], &[2])?;
+/// let plan = Einsum::parse("i,i")?.plan(&[x.desc(), x.desc()], &Device::cpu())?;
+/// let mut out = plan.run(&[&x, &x])?;
+/// plan.run_scaled_into(&[&x, &x], &[2.0.into(), 1.0.into()], &mut out)?;
+/// assert_eq!(out.to_vec::<f64>()?, [15.0]);
+/// # Ok::<(), einfold::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Plan {
+    pub(super) compiled: Arc<Compiled>,
+    pub(super) device: Device,
+}
+
+impl Plan {
+    /// Contracts `inputs` into a new tensor. On a GPU the work is queued, and reading the result waits for it.
+    ///
+    /// # Errors
+    /// [`Error::InputCount`], [`Error::OperandMismatch`] and [`Error::DeviceMismatch`] if the operands are not those
+    /// that the plan was made for; [`Error::Descriptor`] if it was made for an output with gaps or negative strides;
+    /// [`Error::OutOfMemory`] and [`Error::Launch`].
+    pub fn run(&self, inputs: &[&dyn Operand]) -> Result<Tensor> {
+        let desc = &self.compiled.spec.output.desc;
+        let mut bindings = Bindings::new();
+        self.bind(inputs, &mut bindings)?;
+        if desc.span() != (0, desc.len()) {
+            return Err(Error::descriptor(format!("a new tensor cannot be {desc}; use `run_into`")));
+        }
+        run_fresh(&self.compiled, &self.device, bindings)
+    }
+
+    /// Contracts `inputs` into `output`, whose old elements are never read.
+    ///
+    /// # Errors
+    /// As for [`Plan::run`]; and [`Error::OutputMismatch`], [`Error::OutputShared`] and [`Error::OutputOverlapsInput`].
+    pub fn run_into(&self, inputs: &[&dyn Operand], output: &mut dyn Output) -> Result<()> {
+        self.write(inputs, Ending::Store, &[], output)
+    }
+
+    /// `output = α·contraction + β·output`, where `scalars` is `[α, β]`. With β = 0 the old output is never read.
+    ///
+    /// # Errors
+    /// As for [`Plan::run_into`]; [`Error::ScalarCount`]; and [`Error::UnsupportedDType`] for a complex scalar with a
+    /// real dtype, or a fraction with an integer one.
+    pub fn run_scaled_into(&self, inputs: &[&dyn Operand], scalars: &[Scalar], output: &mut dyn Output) -> Result<()> {
+        self.write(inputs, ending(&self.compiled, scalars)?, scalars, output)
+    }
+
+    /// The descriptor of the result.
+    pub fn output_desc(&self) -> TensorDesc {
+        self.compiled.spec.output.desc.clone()
+    }
+
+    /// The device that the plan runs on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The bytes of intermediates and workspace that a run needs, beside the operands and the result.
+    pub fn peak_memory(&self) -> usize {
+        self.compiled.program.peak()
+    }
+
+    #[inline]
+    fn write(
+        &self,
+        inputs: &[&dyn Operand],
+        ending: Ending,
+        scalars: &[Scalar],
+        output: &mut dyn Output,
+    ) -> Result<()> {
+        let mut bindings = Bindings::new();
+        self.bind(inputs, &mut bindings)?;
+        let (output, shared) = output.lend_mut()?;
+        bind_output(&self.compiled.spec.output.desc, &self.device, &output, shared, &mut bindings)?;
+        // SAFETY: every argument was checked against its descriptor and the device, and the output is exclusive.
+        unsafe { self.compiled.run(&bindings, ending, scalars) }
+    }
+
+    #[inline]
+    fn bind<'a>(&self, inputs: &[&'a dyn Operand], bindings: &mut Bindings<'a>) -> Result<()> {
+        let planned = &self.compiled.spec.inputs;
+        if inputs.len() != planned.len() {
+            return Err(Error::InputCount { expected: planned.len(), actual: inputs.len() });
+        }
+        for (operand, (input, factor)) in inputs.iter().zip(planned).enumerate() {
+            let input = input.lend()?;
+            self.device.check_reaches(input.device)?;
+            if !input.desc().matches(&factor.desc) {
+                let (expected, actual) = (factor.desc.to_string(), input.desc().to_string());
+                return Err(Error::OperandMismatch { operand, expected, actual });
+            }
+            bindings.push(input.binding);
+        }
+        Ok(())
+    }
+}
+
+/// Which variant of the program these scalars need.
+pub(super) fn ending(compiled: &Compiled, scalars: &[Scalar]) -> Result<Ending> {
+    let &[alpha, beta] = scalars else { return Err(Error::ScalarCount { expected: 2, actual: scalars.len() }) };
+    let dtype = compiled.spec.compute;
+    if !alpha.fits(dtype) || !beta.fits(dtype) {
+        return Err(Error::UnsupportedDType { dtype, reason: "it cannot hold the scalars that were given".into() });
+    }
+    Ok(match (alpha.parts() == (1.0, 0.0), beta.is_zero()) {
+        (true, true) => Ending::Store,
+        (false, true) => Ending::Scale,
+        (_, false) => Ending::Accumulate,
+    })
+}
+
+/// Checks `output` and adds it after the inputs in `bindings`.
+#[inline]
+pub(super) fn bind_output<'a>(
+    planned: &TensorDesc,
+    device: &Device,
+    output: &Loan<'a>,
+    shared: bool,
+    bindings: &mut Bindings<'a>,
+) -> Result<()> {
+    device.check_reaches(output.device)?;
+    if shared {
+        let address = |binding: &Binding<'_>| match binding.memory {
+            Memory::Host(start) => start.addr(),
+            Memory::Device(buffer) => std::ptr::from_ref(buffer).addr(),
+        };
+        let same = bindings.iter().position(|input| address(input) == address(&output.binding));
+        return Err(same.map_or(Error::OutputShared, |operand| Error::OutputOverlapsInput { operand }));
+    }
+    if !output.desc().matches(planned) {
+        output.desc().check_writable()?;
+        return Err(Error::OutputMismatch { expected: planned.to_string(), actual: output.desc().to_string() });
+    }
+    bindings.push(output.binding);
+    Ok(())
+}
+
+/// Runs into a new tensor. `inputs` were checked, and the output's descriptor is dense.
+#[inline]
+pub(super) fn run_fresh(compiled: &Compiled, device: &Device, inputs: Bindings<'_>) -> Result<Tensor> {
+    let result = Tensor::uninitialised(&compiled.spec.output.desc, device)?;
+    {
+        let mut bindings: Bindings<'_> = inputs.iter().copied().collect();
+        bindings.push(result.lend()?.binding);
+        // SAFETY: the inputs were checked, and the result is new and made from the plan's own descriptor.
+        unsafe { compiled.run(&bindings, Ending::Store, &[]) }?;
+    }
+    Ok(result)
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.compiled.fmt(f)
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Plan({} on {})", self.compiled.spec.output.desc, self.device)
+    }
+}

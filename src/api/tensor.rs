@@ -1,0 +1,174 @@
+//! The tensor that owns its storage.
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use super::operand::{Loan, Sink, Source};
+use super::view::view_methods;
+use super::{Device, Operand, Output, View, ViewMut, contract};
+use crate::backend::{Buffer, HostBuffer, Memory};
+use crate::error::{Error, Result};
+use crate::plan::check_dtypes;
+use crate::spec::{TensorDesc, Window};
+use crate::types::{DType, Element};
+
+/// A buffer whose every byte has been written by the time a user holds it.
+pub(super) struct Storage {
+    pub buffer: Buffer,
+    pub bytes: usize,
+    pub device: Device,
+}
+
+/// Reference-counted storage on a device, and a layout. Cloning and the view operations copy no element.
+///
+/// ```
+/// use einfold::Tensor;
+/// let a = Tensor::from_vec(vec![1, 2, 3, 4, 5, 6], &[2, 3])?;
+/// assert_eq!(a.permute(&[1, 0])?.step_by(0, -2)?.to_vec::<i32>()?, [3, 6, 1, 4]);
+/// # Ok::<(), einfold::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor {
+    pub(super) storage: Arc<Storage>,
+    pub(super) window: Window,
+}
+
+impl Tensor {
+    /// A row-major tensor on the CPU that takes over `data`, with no copy.
+    ///
+    /// # Errors
+    /// [`Error::BufferTooSmall`] or [`Error::Descriptor`] if `shape` has more or fewer elements than `data`, and
+    /// [`Error::SizeOverflow`].
+    pub fn from_vec<T: Element>(mut data: Vec<T>, shape: &[usize]) -> Result<Tensor> {
+        let window = Window::whole(TensorDesc::new(shape, T::DTYPE)?, data.len())?;
+        let (start, bytes) = (NonNull::from(data.as_mut_slice()).cast(), size_of_val(data.as_slice()));
+        let buffer = Buffer::Host(HostBuffer::owned_by(start, Box::new(data)));
+        Ok(Tensor::over(buffer, bytes, window, Device::host()))
+    }
+
+    /// A row-major tensor of zeros.
+    ///
+    /// # Errors
+    /// [`Error::SizeOverflow`], [`Error::UnsupportedDType`] and [`Error::OutOfMemory`].
+    pub fn zeros(shape: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
+        check_dtypes(device.backend().as_ref(), [dtype].into_iter())?;
+        let len = TensorDesc::new(shape, dtype)?.len();
+        // A sum of no terms, which reads nothing.
+        let nothing = Tensor::uninitialised(&TensorDesc::new(&[len, 0], dtype)?, device)?;
+        contract("ij->i", &[&nothing])?.reshape(shape)
+    }
+
+    /// A tensor that the caller must write in full before anyone reads it. `desc` is dense, with positive strides.
+    #[inline]
+    pub(super) fn uninitialised(desc: &TensorDesc, device: &Device) -> Result<Tensor> {
+        let bytes = desc.len() * desc.dtype().size();
+        Ok(Tensor::over(device.backend().allocate(bytes)?, bytes, Window { desc: desc.clone(), offset: 0 }, device))
+    }
+
+    /// `window` lies inside the `bytes` of `buffer`, which is the device's.
+    #[inline]
+    pub(super) fn over(buffer: Buffer, bytes: usize, window: Window, device: &Device) -> Tensor {
+        Tensor { storage: Arc::new(Storage { buffer, bytes, device: device.clone() }), window }
+    }
+
+    fn with(&self, window: Window) -> Tensor {
+        Tensor { storage: Arc::clone(&self.storage), window }
+    }
+
+    view_methods!(self: &Self);
+
+    /// Any view of the storage: its element `offset` is at coordinate zero, and `strides` count elements.
+    ///
+    /// # Errors
+    /// As for [`TensorDesc::strided`], and [`Error::BufferTooSmall`] if an element lies outside the storage.
+    pub fn as_strided(&self, shape: &[usize], strides: &[isize], offset: usize) -> Result<Tensor> {
+        let desc = TensorDesc::strided(shape, strides, self.dtype())?;
+        let desc = if self.window.desc.is_conjugated() { desc.conj() } else { desc };
+        Ok(self.with(Window::new(desc, offset, self.storage.bytes / self.dtype().size())?))
+    }
+
+    /// Where the element at coordinate zero lies in the storage, in elements.
+    pub fn offset(&self) -> usize {
+        self.window.offset
+    }
+
+    /// Where the tensor lives.
+    pub fn device(&self) -> &Device {
+        &self.storage.device
+    }
+
+    /// A borrowed view of the whole tensor.
+    pub fn view(&self) -> View<'_> {
+        View { window: self.window.clone(), memory: self.storage.buffer.memory(), device: self.device() }
+    }
+
+    /// A view to write through, which can be narrowed to a block.
+    ///
+    /// # Errors
+    /// [`Error::OutputShared`] if another tensor has the same storage.
+    pub fn view_mut(&mut self) -> Result<ViewMut<'_>> {
+        if self.is_shared() {
+            return Err(Error::OutputShared);
+        }
+        Ok(ViewMut { window: self.window.clone(), memory: self.storage.buffer.memory(), device: self.device() })
+    }
+
+    #[inline]
+    fn is_shared(&self) -> bool {
+        // No weak reference exists. The fence orders our writes after the reads of owners that were since dropped.
+        let shared = Arc::strong_count(&self.storage) > 1;
+        fence(Ordering::Acquire);
+        shared
+    }
+
+    /// The elements of a dense CPU tensor in memory order, row-major or column-major, with no copy.
+    ///
+    /// # Errors
+    /// [`Error::DTypeMismatch`] if `T` is not the tensor's dtype, [`Error::DeviceMismatch`] if it is not on the CPU,
+    /// and [`Error::Descriptor`] if it has gaps, another order, or a conjugation that is still to be applied.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.check_dtype::<T>()?;
+        let (desc, Memory::Host(start)) = (&self.window.desc, self.storage.buffer.memory()) else {
+            return Err(Error::DeviceMismatch { expected: "cpu".into(), actual: self.device().to_string() });
+        };
+        if desc.is_conjugated() || !(desc.is_row_major() || desc.is_column_major()) {
+            return Err(Error::descriptor(format!("{desc} is not a dense slice; use `contiguous` first")));
+        }
+        // SAFETY: the storage is aligned for `T` and written in full, the window is dense and inside it, and nothing
+        // writes it while this tensor is borrowed, since a writer must be its only owner.
+        Ok(unsafe { std::slice::from_raw_parts(start.cast::<T>().add(self.offset()), desc.len()) })
+    }
+
+    pub(super) fn check_dtype<T: Element>(&self) -> Result<()> {
+        if T::DTYPE != self.dtype() {
+            return Err(Error::DTypeMismatch { requested: T::DTYPE, actual: self.dtype() });
+        }
+        Ok(())
+    }
+}
+
+impl Operand for Tensor {}
+
+impl Source for Tensor {
+    #[inline]
+    fn lend(&self) -> Result<Loan<'_>> {
+        Ok(Loan::new(&self.window, self.storage.buffer.memory(), self.device()))
+    }
+}
+
+impl Output for Tensor {}
+
+impl Sink for Tensor {
+    #[inline]
+    fn lend_mut(&mut self) -> Result<(Loan<'_>, bool)> {
+        Ok((self.lend()?, self.is_shared()))
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({} on {})", self.window.desc, self.device())
+    }
+}

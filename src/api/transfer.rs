@@ -1,0 +1,107 @@
+//! Copies of a tensor: dense, on another device, or as plain vectors.
+
+use super::{Device, Tensor, contract};
+use crate::backend::Memory;
+use crate::error::{Error, Result};
+use crate::plan::check_dtypes;
+use crate::spec::{TensorDesc, Window};
+use crate::types::{DType, Element};
+
+impl Tensor {
+    /// A row-major tensor on the CPU with a copy of `bytes`, which are in the machine's byte order. For bool, any byte
+    /// but 0 is true.
+    ///
+    /// # Errors
+    /// [`Error::Descriptor`] if `shape` takes another number of bytes, [`Error::SizeOverflow`] and
+    /// [`Error::OutOfMemory`].
+    pub fn from_bytes(bytes: &[u8], shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let desc = TensorDesc::new(shape, dtype)?;
+        if bytes.len() != desc.len() * dtype.size() {
+            let (needed, given) = (desc.len() * dtype.size(), bytes.len());
+            return Err(Error::descriptor(format!("{desc} takes {needed} bytes, but {given} were given")));
+        }
+        if dtype == DType::Bool {
+            return Tensor::from_vec(bytes.iter().map(|&byte| byte != 0).collect(), shape);
+        }
+        let (device, window) = (Device::host(), Window { desc, offset: 0 });
+        Ok(Tensor::over(device.backend().upload(bytes)?, bytes.len(), window, device))
+    }
+
+    /// This tensor if it is row-major and not conjugated; otherwise such a copy, on the same device.
+    ///
+    /// # Errors
+    /// [`Error::OutOfMemory`], or a failure of the device.
+    pub fn contiguous(&self) -> Result<Tensor> {
+        let desc = &self.window.desc;
+        if desc.is_row_major() && !desc.is_conjugated() { Ok(self.clone()) } else { contract("...", &[self]) }
+    }
+
+    /// This tensor if it is on `device`; otherwise a copy there. A dense or broadcast tensor keeps its strides, and one
+    /// with gaps becomes row-major.
+    ///
+    /// # Errors
+    /// [`Error::UnsupportedDType`], [`Error::OutOfMemory`], or a failure of either device.
+    pub fn to(&self, device: &Device) -> Result<Tensor> {
+        if self.device() == device {
+            return Ok(self.clone());
+        }
+        check_dtypes(device.backend().as_ref(), [self.dtype()].into_iter())?;
+        let desc = &self.window.desc;
+        // A span with gaps holds elements of other tensors, so only a compact one is copied as it lies.
+        let (before, span) = desc.span();
+        if span > desc.len() {
+            return self.contiguous()?.to(device);
+        }
+        let size = self.dtype().size();
+        let (start, bytes) = ((self.offset() - before) * size, span * size);
+        let buffer = match self.storage.buffer.memory() {
+            // SAFETY: the span lies inside the storage, which is written in full and not written now.
+            Memory::Host(base) => {
+                device.backend().upload(unsafe { std::slice::from_raw_parts(base.add(start), bytes) })
+            }
+            Memory::Device(_) => device.backend().upload(&self.download::<u8>(start, bytes)?),
+        }?;
+        Ok(Tensor::over(buffer, bytes, Window { desc: desc.clone(), offset: before }, device))
+    }
+
+    /// The elements in row-major order, on the host. Waits for the work that makes them.
+    ///
+    /// # Errors
+    /// [`Error::DTypeMismatch`] if `T` is not the tensor's dtype, [`Error::OutOfMemory`], or a failure of the device.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.check_dtype::<T>()?;
+        self.contiguous()?.download_all()
+    }
+
+    /// The elements in row-major order, as bytes in the machine's order. Waits for the work that makes them.
+    ///
+    /// # Errors
+    /// [`Error::OutOfMemory`], or a failure of the device.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.contiguous()?.download_all()
+    }
+
+    fn download_all<T: Element>(&self) -> Result<Vec<T>> {
+        let size = self.dtype().size();
+        self.download(self.offset() * size, self.window.desc.len() * size)
+    }
+
+    /// `bytes` of the storage from `start` on. `T` is `u8` or the tensor's own type.
+    fn download<T: Element>(&self, start: usize, bytes: usize) -> Result<Vec<T>> {
+        let mut data = Vec::new();
+        data.try_reserve_exact(bytes / size_of::<T>()).map_err(|_| Error::OutOfMemory {
+            device: "cpu".into(),
+            requested: bytes,
+            total: Device::host().total_memory(),
+        })?;
+        data.resize(bytes / size_of::<T>(), T::default());
+        // SAFETY: elements have no padding, and any bytes are valid for them but bool's, which are mended below.
+        let raw = unsafe { std::slice::from_raw_parts_mut(data.as_mut_ptr().cast::<u8>(), bytes) };
+        // SAFETY: the memory is the device's own, and the callers' bytes lie inside it.
+        let outcome = unsafe { self.device().backend().download(self.storage.buffer.memory(), start, raw) };
+        if self.dtype() == DType::Bool {
+            raw.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        outcome.map(|()| data)
+    }
+}
