@@ -37,13 +37,19 @@ impl Exact {
         let shrink = (900.0 / graph.edges.iter().map(|edge| edge.weight).sum::<f64>()).min(1.0);
         let edges = holders.into_iter().zip(&graph.edges).map(|(set, e)| (set, e.open, (e.weight * shrink).exp2()));
         let mut exact = Exact::default();
-        exact.solve(graph.len(), edges, objective.traffic());
+        exact.solve(graph.len(), edges, objective.traffic(), f64::INFINITY);
         exact
     }
 
     /// Returns the least multiply-adds plus `traffic` times the elements of the results. An edge is its tensors,
-    /// whether it is open, and its extent.
-    pub fn solve(&mut self, tensors: usize, edges: impl Iterator<Item = (Set, bool, f64)>, traffic: f64) -> f64 {
+    /// whether it is open, and its extent. No result may have more than `cap` elements.
+    pub fn solve(
+        &mut self,
+        tensors: usize,
+        edges: impl Iterator<Item = (Set, bool, f64)>,
+        traffic: f64,
+        cap: f64,
+    ) -> f64 {
         let sets = 1 << tensors;
         self.traffic = traffic;
         for table in [&mut self.touching, &mut self.summed, &mut self.cost] {
@@ -69,6 +75,10 @@ impl Exact {
         self.touching.reverse();
         self.touching.iter_mut().for_each(|within| *within = all / *within);
         for set in 1..sets {
+            if self.touching[set] * self.summed[set] > cap && !set.is_power_of_two() {
+                self.cost[set] = f64::INFINITY;
+                continue;
+            }
             let cheapest = splits(set).map(|part| self.total(set, part)).reduce(|a, b| if b < a { b } else { a });
             self.cost[set] = cheapest.map_or(0.0, |cost| cost + self.store(set));
         }

@@ -17,6 +17,7 @@ pub(super) struct Graph {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Edge {
+    pub extent: usize,
     /// The logarithm of the extent.
     pub weight: f64,
     /// How many tensors have it.

@@ -1,15 +1,28 @@
 //! Network to contraction tree. Pure and seeded; knows nothing of strides or backends.
 
+mod anneal;
+mod effort;
 mod exact;
 mod graph;
 mod greedy;
+mod improve;
+mod partition;
 pub(crate) mod path;
+mod search;
+mod slice;
+mod sweep;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
+use fastrand::Rng;
+
+use self::effort::Allowance;
 use self::exact::Exact;
 use self::graph::{Contraction, Edge, Graph, log_sum};
+use self::improve::{Scored, Walk};
+use self::search::Race;
 use crate::types::{Mode, Modes};
 
 /// Which tensor has which modes. No tensor repeats a mode, and every output mode is in some input.
@@ -65,12 +78,53 @@ impl Objective {
     }
 }
 
+/// A bound on the results of the steps, to be met by slicing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Cap {
+    pub elements: f64,
+    /// Whether a sliced mode must go down to extent 1, and not to blocks.
+    pub whole: bool,
+    /// Whether the last result is exempt.
+    pub spares_result: bool,
+}
+
+/// How long the search planner goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Budget {
+    Time(Duration),
+    /// Each trial is a fixed amount of counted work, so the outcome repeats.
+    Trials(u64),
+}
+
+/// The settings of the search planner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Search {
+    pub budget: Budget,
+    pub threads: usize,
+    pub seed: u64,
+}
+
+/// The work of one trial, and the most that the default planner spends, in rough nanoseconds.
+const TRIAL: f64 = 1e7;
+const MOST_BY_DEFAULT: f64 = 3e8;
+
+/// The work that the default planner spends on an order of `2^score` multiply-adds: about the time of one run on a
+/// processor core.
+fn deserved(score: f64) -> f64 {
+    score.exp2() / 32.0
+}
+
 impl Network {
     fn graph(&self) -> Graph {
         let mut open = vec![false; self.extents.len()];
         self.output.iter().for_each(|&mode| open[mode] = true);
-        let edge =
-            |mode: Mode, degree| Edge { weight: (self.extents[mode] as f64).log2(), degree, open: open[mode], mode };
+        let edge = |mode: Mode, degree| Edge {
+            extent: self.extents[mode],
+            weight: (self.extents[mode] as f64).log2(),
+            degree,
+            open: open[mode],
+            mode,
+        };
         Graph::new(self.inputs.iter().map(|modes| modes.iter().copied()), edge)
     }
 
@@ -108,21 +162,112 @@ pub(crate) fn candidates(network: &Network) -> Vec<Tree> {
     let orders = match network.inputs.len() {
         0 | 1 => vec![Vec::new()],
         2 => vec![vec![[0, 1]]],
-        _ => network.by_groups(orders),
+        _ => network.by_groups(|graph| match solve(graph, Objective::Flops, None, None) {
+            Solved::Exactly(exact) => several(graph, &exact),
+            Solved::Roughly(tree) => vec![tree.pairs],
+        }),
     };
     orders.into_iter().map(|pairs| Tree { pairs, sliced: Vec::new() }).collect()
 }
 
-fn orders(graph: &Graph) -> Vec<Pairs> {
-    if graph.len() > 8 {
-        let rng = &mut fastrand::Rng::with_seed(0);
-        let trials = [greedy::greedy(graph, 0.0, 0.0, rng), greedy::eliminate(graph, 0.0, 0.0, rng)];
-        let best = trials.into_iter().min_by_key(|state| greedy::key(state.cost(Objective::Flops)));
-        if let Some(best) = best.filter(|best| graph.len() > 13 || best.cost(Objective::Flops) < 24.0) {
-            return vec![best.pairs];
+/// The best order that `search`, or else the default planner, finds. It is sliced to meet `cap`.
+pub(crate) fn best(network: &Network, objective: Objective, cap: Option<Cap>, search: Option<Search>) -> Tree {
+    if network.groups.is_empty() && network.inputs.len() > 2 {
+        return solve(&network.graph(), objective, cap, search).tree();
+    }
+    // Each group gets its share of the budget.
+    let steps = network.inputs.len().max(2) as f64 - 1.0;
+    let mut orders = network.by_groups(|graph| {
+        let search = search.map(|search| search.scaled(graph.len().saturating_sub(1) as f64 / steps));
+        vec![solve(graph, objective, None, search).tree().pairs]
+    });
+    let tree = Tree { pairs: orders.swap_remove(0), sliced: Vec::new() };
+    match cap {
+        Some(cap) => slice(network, &tree, objective, cap, false),
+        None => tree,
+    }
+}
+
+/// Slices `start` further until it meets `cap`, with little effort. The order changes only if `reorder` is set.
+pub(crate) fn slice(network: &Network, start: &Tree, objective: Objective, cap: Cap, reorder: bool) -> Tree {
+    if start.pairs.is_empty() {
+        return start.clone();
+    }
+    let graph = network.graph();
+    let allowance =
+        Allowance::Work(deserved(graph.replay(&start.pairs).cost(objective)).min(default_work(&graph) / 8.0));
+    let mut walk = Walk::new(&graph, start, (objective, Some(cap)), allowance, Rng::with_seed(0));
+    if reorder && network.groups.is_empty() && graph.len() > 2 {
+        walk.fit(walk.sweeps_to_fit(0.3), 0.15, 0.0);
+        walk.reslice(1.0);
+        return walk.finish().tree;
+    }
+    walk.fit(0, 0.0, 0.0);
+    Tree { pairs: start.pairs.clone(), sliced: walk.finish().tree.sliced }
+}
+
+impl Search {
+    /// The same search with `share` of the budget, which is at most all of it.
+    pub fn scaled(self, share: f64) -> Search {
+        let budget = match self.budget {
+            Budget::Time(time) => Budget::Time(Duration::try_from_secs_f64(time.as_secs_f64() * share).unwrap_or(time)),
+            Budget::Trials(trials) => Budget::Trials((trials as f64 * share).ceil() as u64),
+        };
+        Search { budget, ..self }
+    }
+}
+
+enum Solved {
+    Exactly(Exact),
+    Roughly(Tree),
+}
+
+impl Solved {
+    fn tree(self) -> Tree {
+        match self {
+            Solved::Exactly(exact) => Tree { pairs: exact.best(), sliced: Vec::new() },
+            Solved::Roughly(tree) => tree,
         }
     }
-    let exact = Exact::of(graph, Objective::Flops);
+}
+
+/// The most work that the default planner spends on a graph. Small ones are soon as good as they will get.
+fn default_work(graph: &Graph) -> f64 {
+    (2e4 * (graph.len() as f64).powi(2)).min(MOST_BY_DEFAULT)
+}
+
+fn solve(graph: &Graph, objective: Objective, cap: Option<Cap>, search: Option<Search>) -> Solved {
+    let begun = Instant::now();
+    let exact_up_to = |tensors: usize| cap.is_none() && graph.len() <= tensors;
+    if exact_up_to(if search.is_some() { 14 } else { 7 }) {
+        return Solved::Exactly(Exact::of(graph, objective));
+    }
+    let plain = greedy::greedy(graph, 0.0, 0.0, &mut Rng::with_seed(0));
+    let start = Scored { score: plain.cost(objective), tree: Tree { pairs: plain.pairs, sliced: Vec::new() } };
+    if exact_up_to(14) && Exact::work(graph.len()) < deserved(start.score).max(Exact::work(9) + 1.0) {
+        return Solved::Exactly(Exact::of(graph, objective));
+    }
+    let allowance = Allowance::Work(default_work(graph));
+    let mut race = Race { objective, cap, allowance, deserved, lanes: 1, threads: 1, seed: 0 };
+    if let Some(Search { budget, threads, seed }) = search {
+        let threads = threads.clamp(1, 1024);
+        let (lanes, allowance) = match budget {
+            Budget::Time(time) => (threads, Allowance::Time(begun, time.min(Duration::from_secs(1 << 32)))),
+            Budget::Trials(trials) => {
+                let lanes = (trials / 16).clamp(1, 16);
+                (lanes as usize, Allowance::Work(TRIAL * trials as f64 / lanes as f64))
+            }
+        };
+        race = Race { allowance, deserved: |_| f64::INFINITY, lanes, threads, seed, ..race };
+    } else if objective == Objective::Size {
+        race.deserved = |width| deserved(width + 8.0);
+    }
+    Solved::Roughly(race.run(graph, start).tree)
+}
+
+/// The best order, and if the network is costly enough to repay their pricing, others that are nearly as cheap in
+/// multiply-adds or that move less memory.
+fn several(graph: &Graph, exact: &Exact) -> Vec<Pairs> {
     let mut orders = vec![exact.best()];
     // Pricing an order takes about as long as this many multiply-adds for each of its steps.
     const PRICING: f64 = 65536.0;

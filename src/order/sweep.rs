@@ -1,0 +1,83 @@
+//! Orders in which one tensor grows across the network from end to end, as suits lattices and deep circuits.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use fastrand::Rng;
+
+use super::graph::{Contraction, Graph, Term};
+use super::greedy::key;
+
+/// Each tensor's distance from `source`, and the farthest tensor.
+fn distances(graph: &Graph, holders: &[Term], source: usize) -> (Vec<f64>, usize) {
+    let mut distance = vec![-1.0; graph.len()];
+    let mut crossed = vec![false; graph.edges.len()];
+    let (mut queue, mut at) = (vec![source], 0);
+    distance[source] = 0.0;
+    while let Some(&tensor) = queue.get(at) {
+        at += 1;
+        for &edge in &graph.terms[tensor] {
+            if !std::mem::replace(&mut crossed[edge as usize], true) {
+                for &next in &holders[edge as usize] {
+                    if distance[next as usize] < 0.0 {
+                        distance[next as usize] = distance[tensor] + 1.0;
+                        queue.push(next as usize);
+                    }
+                }
+            }
+        }
+    }
+    (distance, queue[at - 1])
+}
+
+/// A position for each tensor along a long axis of the network. Smoothing turns the difference of the distances from
+/// two ends towards the Fiedler vector.
+fn axis(graph: &Graph, holders: &[Term], smoothing: usize, rng: &mut Rng) -> Vec<f64> {
+    let (mut near, mut end) = distances(graph, holders, rng.usize(..graph.len()));
+    if rng.bool() {
+        (near, end) = distances(graph, holders, end);
+    }
+    let mut position: Vec<f64> = near.iter().zip(distances(graph, holders, end).0).map(|(a, b)| a - b).collect();
+    let mut middles = vec![0.0; graph.edges.len()];
+    for _ in 0..smoothing {
+        for (middle, tensors) in middles.iter_mut().zip(holders) {
+            *middle = tensors.iter().map(|&tensor| position[tensor as usize]).sum::<f64>() / tensors.len() as f64;
+        }
+        for (position, term) in position.iter_mut().zip(&graph.terms).filter(|(_, term)| !term.is_empty()) {
+            *position = term.iter().map(|&edge| middles[edge as usize]).sum::<f64>() / term.len() as f64;
+        }
+    }
+    position
+}
+
+/// Absorbs next the tensor that adds least to the growing one, plus `pull` times its rank along the axis, from 0 to 1.
+pub(super) fn sweep<'a>(graph: &'a Graph, smoothing: usize, pull: f64, rng: &mut Rng) -> Contraction<'a> {
+    let holders = graph.holders();
+    let position = axis(graph, &holders, smoothing, rng);
+    let mut ranked: Vec<usize> = (0..graph.len()).collect();
+    ranked.sort_by_key(|&tensor| key(position[tensor]));
+    let mut state = Contraction::new(graph);
+    state.work += (graph.pins() * (60 + 4 * smoothing)) as f64;
+    let mut scores = state.sizes.clone();
+    ranked.iter().enumerate().for_each(|(rank, &tensor)| scores[tensor] += pull * rank as f64 / graph.len() as f64);
+    let mut queue: BinaryHeap<_> = ranked.iter().map(|&tensor| Reverse((key(scores[tensor]), tensor))).collect();
+    let mut reached = vec![false; graph.edges.len()];
+    let mut grown = None;
+    while let Some(Reverse((_, tensor))) = queue.pop() {
+        if !state.alive[tensor] || grown == Some(tensor) {
+            continue;
+        }
+        grown = Some(grown.map_or(tensor, |grown| state.merge(grown, tensor)));
+        for edge in graph.terms[tensor].iter().map(|&edge| edge as usize) {
+            let first = !std::mem::replace(&mut reached[edge], true);
+            let last = state.users[edge] == 2 && !graph.edges[edge].open;
+            if first || last {
+                for other in holders[edge].iter().map(|&other| other as usize).filter(|&other| state.alive[other]) {
+                    scores[other] -= graph.edges[edge].weight * f64::from(u8::from(first) + u8::from(last));
+                    queue.push(Reverse((key(scores[other]), other)));
+                }
+            }
+        }
+    }
+    state
+}
