@@ -83,6 +83,11 @@ impl Plan {
         self.compiled.program.peak()
     }
 
+    /// The name of the kernel family that runs each step, in order. The names may change between versions.
+    pub fn families(&self) -> Vec<&'static str> {
+        self.compiled.program.estimates.iter().map(|estimate| estimate.family).collect()
+    }
+
     #[inline]
     fn write(
         &self,

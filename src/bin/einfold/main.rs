@@ -1,2 +1,46 @@
-//! x
-fn main() {}
+//! The `einfold` program. It uses the library's public API alone.
+
+mod bench;
+mod devices;
+mod failure;
+mod files;
+mod run;
+mod show;
+mod values;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Contracts tensors written in einsum notation, on the CPU, CUDA or wgpu.
+#[derive(Parser)]
+#[command(name = "einfold", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Contract tensors that are stored in files
+    Run(run::Args),
+    /// Time the contractions of a suite, and check their results
+    Bench(bench::Args),
+    /// List the devices, and say why a backend has none
+    Devices,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(args) => run::main(&args),
+        Command::Bench(args) => bench::main(&args),
+        Command::Devices => devices::main(),
+    };
+    outcome.map_or_else(
+        |failure| {
+            failure::note(format_args!("error: {failure}"));
+            ExitCode::from(failure.status())
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

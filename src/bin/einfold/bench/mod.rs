@@ -1,0 +1,159 @@
+//! `einfold bench`: the warm time of each case of a suite, with its result checked.
+
+mod check;
+mod labels;
+mod operands;
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use einfold::{DType, Device, Einsum, Operand, Plan, Precision, Tensor, TensorDesc};
+
+use crate::failure::{Failure, Outcome, note, say};
+use crate::{files, values};
+use operands::Normals;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A JSON list of cases, each with "id", "expr", "shapes" and "dtype"
+    #[arg(value_name = "SUITE.json")]
+    suite: PathBuf,
+    /// auto, cpu, cuda[:N] or wgpu[:N]
+    #[arg(long, default_value = "auto")]
+    device: String,
+    /// Print one JSON object a case instead of a table
+    #[arg(long)]
+    json: bool,
+    /// Use this dtype in place of each case's own: f16, bf16, f32, f64, c64 or c128
+    #[arg(long, value_parser = values::dtype)]
+    dtype: Option<DType>,
+    /// Run only these cases: each is a whole id, or else a part of some
+    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Time the best few kernels for each step while planning
+    #[arg(long)]
+    tune: bool,
+    /// Let tensor cores round f32 factors to TF32, and check to that accuracy
+    #[arg(long)]
+    tf32: bool,
+    /// Print each plan on stderr
+    #[arg(long)]
+    show_plan: bool,
+}
+
+#[derive(serde::Deserialize)]
+struct Case {
+    id: String,
+    expr: String,
+    shapes: Vec<Vec<usize>>,
+    dtype: Option<String>,
+}
+
+/// What is printed of a case that gave the right result.
+#[derive(serde::Serialize)]
+struct Row<'a> {
+    id: &'a str,
+    seconds: f64,
+    dtype: &'static str,
+    /// The operands and the result, each counted once.
+    bytes: usize,
+    planning_seconds: f64,
+    /// The worst error in the sample, as a share of its bound.
+    error: f64,
+    families: Vec<&'static str>,
+}
+
+pub fn main(args: &Args) -> Outcome {
+    let cases = read_suite(args)?;
+    let device: Device = args.device.parse()?;
+    let width = cases.iter().map(|case| case.id.chars().count()).max().unwrap_or(0).clamp(4, 60);
+    if !args.json {
+        say(format_args!("{device}: {}", device.description()))?;
+        say(format_args!("{:width$}  dtype  microseconds     GB/s  plan ms  error/bound  kernel families", "case"))?;
+    }
+    let mut statuses = Vec::new();
+    for case in &cases {
+        match measure(case, args, &device) {
+            Ok(row) if args.json => say(serde_json::json!(row))?,
+            Ok(Row { id, seconds, dtype, bytes, planning_seconds, error, families }) => say(format_args!(
+                "{id:width$}  {dtype:5}  {:12.1}  {:7.1}  {:7.1}  {error:11.3}  {}",
+                seconds * 1e6,
+                bytes as f64 / seconds / 1e9,
+                planning_seconds * 1e3,
+                families.join(" "),
+            ))?,
+            Err(failure) => {
+                note(format_args!("FAILED {}: {failure}", case.id));
+                statuses.push(failure.status());
+            }
+        }
+    }
+    let summary = format!("{} of {} cases failed", statuses.len(), cases.len());
+    match statuses.iter().min() {
+        None => Ok(()),
+        Some(1) => Err(Failure::Other(summary)),
+        Some(_) => Err(Failure::BadInput(summary)),
+    }
+}
+
+fn read_suite(args: &Args) -> Outcome<Vec<Case>> {
+    let malformed = |error| Failure::bad_input(error).about(args.suite.display());
+    let mut cases: Vec<Case> = serde_json::from_str(&files::read_text(&args.suite)?).map_err(malformed)?;
+    let mut wanted = Vec::new();
+    for pattern in &args.only {
+        let is_whole = cases.iter().any(|case| case.id == *pattern);
+        let ids = cases.iter().map(|case| &case.id).filter(|&id| id == pattern || (!is_whole && id.contains(pattern)));
+        let before = wanted.len();
+        wanted.extend(ids.cloned());
+        if wanted.len() == before {
+            return Err(Failure::bad_input(format!("no case is named {pattern:?}")));
+        }
+    }
+    cases.retain(|case| args.only.is_empty() || wanted.contains(&case.id));
+    Ok(cases)
+}
+
+fn measure<'a>(case: &'a Case, args: &Args, device: &Device) -> Outcome<Row<'a>> {
+    let own = || values::dtype(case.dtype.as_deref().unwrap_or("f32")).map_err(Failure::BadInput);
+    let dtype = args.dtype.map_or_else(own, Ok)?;
+    let normals = Normals::new(dtype)?;
+    let descs: Vec<TensorDesc> =
+        case.shapes.iter().map(|shape| TensorDesc::new(shape, dtype)).collect::<Result<_, _>>()?;
+    let precision = if args.tf32 { Precision::Tf32 } else { Precision::Full };
+
+    let start = Instant::now();
+    let plan = Einsum::parse(&case.expr)?.precision(precision).tune(args.tune).plan(&descs, device)?;
+    let planning_seconds = start.elapsed().as_secs_f64();
+    if args.show_plan {
+        note(format_args!("{}: {plan}", case.id));
+    }
+
+    let draw = |(index, desc): (usize, &TensorDesc)| normals.tensor(index, desc.shape());
+    let on_host: Vec<Tensor> = descs.iter().enumerate().map(draw).collect::<Outcome<_>>()?;
+    let on_device: Vec<Tensor> = on_host.iter().map(|operand| operand.to(device)).collect::<Result<_, _>>()?;
+    let (seconds, result) = median_seconds(&plan, &on_device.iter().map(|x| x as &dyn Operand).collect::<Vec<_>>())?;
+    let error = check::worst_error(&case.expr, &on_host, &normals, &result, precision)?;
+    let bytes = descs.iter().chain([&result.desc()]).map(|desc| desc.len() * dtype.size()).sum();
+    Ok(Row { id: &case.id, seconds, dtype: dtype.name(), bytes, planning_seconds, error, families: plan.families() })
+}
+
+/// The median of five batches of about 10 ms after two warm-up calls, as `compare.py` times the peers; and the result
+/// of the last call.
+fn median_seconds(plan: &Plan, operands: &[&dyn Operand]) -> Outcome<(f64, Tensor)> {
+    let batch = |calls: u32| -> Outcome<(f64, Tensor)> {
+        let start = Instant::now();
+        let mut result = plan.run(operands)?;
+        for _ in 1..calls {
+            result = plan.run(operands)?;
+        }
+        plan.device().synchronize()?;
+        Ok((start.elapsed().as_secs_f64() / f64::from(calls), result))
+    };
+    batch(1)?;
+    let calls = ((0.01 / batch(1)?.0) as u32).clamp(1, 200);
+    let mut times = (0..4).map(|_| Ok(batch(calls)?.0)).collect::<Outcome<Vec<f64>>>()?;
+    let (last, result) = batch(calls)?;
+    times.push(last);
+    times.sort_by(f64::total_cmp);
+    Ok((times[2], result))
+}

@@ -1,0 +1,154 @@
+//! Files as people save them. A format is told by its first bytes, and no header is trusted further than the file's
+//! length bears it out.
+
+mod atomic;
+mod elements;
+mod npy;
+mod npz;
+mod safetensors;
+
+use std::fs::File;
+use std::io::{self, BufReader, Cursor, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+pub use atomic::write_whole;
+use einfold::{DType, Tensor};
+
+use crate::failure::{Failure, Outcome};
+
+/// The most bytes of a JSON file.
+const JSON_BYTES: u64 = 64 << 20;
+
+/// Reads `FILE`, or the member `NAME` of `FILE:NAME`, to the CPU.
+pub fn read_tensor(argument: &Path) -> Outcome<Tensor> {
+    let (path, member) = split_member(argument);
+    let read = || {
+        let mut file = File::open(&path).map_err(unreadable)?;
+        if file.metadata().map_err(unreadable)?.is_file() {
+            return decode(BufReader::new(file), member);
+        }
+        // A pipe has no length and cannot seek. Its first bytes are checked before the rest is waited for.
+        let mut bytes = Vec::new();
+        file.by_ref().take(9).read_to_end(&mut bytes).map_err(unreadable)?;
+        Format::of(&bytes)?;
+        file.read_to_end(&mut bytes).map_err(unreadable)?;
+        decode(Cursor::new(bytes), member)
+    };
+    read().map_err(|failure| failure.about(path.display()))
+}
+
+/// A name may hold colons on either side, so the file is the longest part that exists.
+fn split_member(argument: &Path) -> (PathBuf, Option<&str>) {
+    let text = argument.to_str().filter(|_| !argument.exists()).unwrap_or_default();
+    let mut splits = text.rmatch_indices(':').map(|(at, _)| (PathBuf::from(&text[..at]), Some(&text[at + 1..])));
+    splits.find(|(path, _)| path.exists()).unwrap_or_else(|| (argument.to_owned(), None))
+}
+
+enum Format {
+    Npy,
+    Npz,
+    Safetensors,
+}
+
+impl Format {
+    /// `start` is the first nine bytes, or all of a shorter file.
+    fn of(start: &[u8]) -> Outcome<Format> {
+        let kind = match start {
+            _ if start.starts_with(npy::MAGIC) => return Ok(Format::Npy),
+            [_, _, _, _, _, 0, 0, 0, b'{'] => return Ok(Format::Safetensors),
+            [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => return Ok(Format::Npz),
+            [] => "it is empty",
+            _ if npy::MAGIC.starts_with(start) => "it is truncated",
+            [0x80, 2..=5, ..] => "it is a Python pickle",
+            [0x1f, 0x8b, ..] => "it is compressed with gzip",
+            _ if start.starts_with(b"\x89HDF") => "it is HDF5",
+            _ if start.starts_with(b"version h") => "it is a Git LFS pointer, whose content was never fetched",
+            _ if start.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) => "it looks like text",
+            _ => "it starts with other bytes",
+        };
+        Err(Failure::bad_input(format!("not a .npy, .npz or .safetensors file: {kind}")))
+    }
+}
+
+/// Reads a tensor from the whole of `source`.
+pub fn decode(mut source: impl Read + Seek, member: Option<&str>) -> Outcome<Tensor> {
+    let mut start = Vec::new();
+    source.by_ref().take(9).read_to_end(&mut start).map_err(unreadable)?;
+    let length = source.seek(SeekFrom::End(0)).map_err(unreadable)?;
+    source.rewind().map_err(unreadable)?;
+    match (Format::of(&start)?, member) {
+        (Format::Npy, None) => npy::read(&mut source, length),
+        (Format::Npy, Some(name)) => Err(Failure::bad_input(format!("a .npy file has no members; drop `:{name}`"))),
+        (Format::Npz, _) => npz::read(source, length, member),
+        (Format::Safetensors, _) => safetensors::read(source, length, member),
+    }
+}
+
+/// The position in `names` of the wanted member, or of the only one.
+fn choose_member(names: &[String], wanted: Option<&str>) -> Outcome<usize> {
+    const LISTED: usize = 12;
+    let fault = match wanted {
+        _ if names.is_empty() => return Err(Failure::bad_input("it holds no array")),
+        None if names.len() == 1 => return Ok(0),
+        None => format!("it holds {} arrays; choose one as FILE:NAME", names.len()),
+        Some(wanted) => match names.iter().position(|name| name == wanted) {
+            Some(position) => return Ok(position),
+            None => format!("it has no member {wanted:?}"),
+        },
+    };
+    let listed: Vec<String> = names.iter().take(LISTED).map(|name| format!("{name:?}")).collect();
+    let more = if names.len() > LISTED { ", ..." } else { "" };
+    Err(Failure::bad_input(format!("{fault}. Its members are {}{more}", listed.join(", "))))
+}
+
+fn unreadable(error: io::Error) -> Failure {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => Failure::bad_input("it is truncated"),
+        io::ErrorKind::OutOfMemory => Failure::Other(error.to_string()),
+        _ => Failure::bad_input(error),
+    }
+}
+
+/// The text of a JSON file, in UTF-8 or, as Windows PowerShell redirects it, UTF-16; less any byte-order mark.
+pub fn read_text(path: &Path) -> Outcome<String> {
+    let read = || {
+        let (file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
+        let claimed = file.metadata().map_err(unreadable)?.len();
+        if claimed > JSON_BYTES
+            || file.take(JSON_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64 > JSON_BYTES
+        {
+            return Err(Failure::bad_input(format!("it is longer than the limit of {JSON_BYTES} bytes")));
+        }
+        let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+            String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+        };
+        let text = match bytes.as_slice() {
+            [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+            [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+            [0xEF, 0xBB, 0xBF, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
+            _ => String::from_utf8(bytes).ok(),
+        };
+        text.ok_or_else(|| Failure::bad_input("it is not text in UTF-8 or UTF-16"))
+    };
+    read().map_err(|failure| failure.about(path.display()))
+}
+
+fn wants_safetensors(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"))
+}
+
+/// Finds out before the work is done whether a result of this dtype could be written to `path`.
+pub fn check_destination(path: &Path, dtype: DType) -> Outcome {
+    let format = if wants_safetensors(path) { safetensors::header(&[], dtype) } else { npy::header(&[], dtype) };
+    format.and_then(|_| atomic::check(path)).map_err(|failure| failure.about(path.display()))
+}
+
+/// Writes `tensor` as `.safetensors` if that is the extension of `path`, and otherwise as `.npy`.
+pub fn write_tensor(path: &Path, tensor: &Tensor) -> Outcome {
+    let header = if wants_safetensors(path) { safetensors::header } else { npy::header };
+    let header = header(tensor.shape(), tensor.dtype())?;
+    write_whole(path, |file| {
+        file.write_all(&header)?;
+        elements::write(file, tensor)
+    })
+}

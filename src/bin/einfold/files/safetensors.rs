@@ -1,0 +1,65 @@
+//! The `.safetensors` format: a length, a JSON header, and the elements. Only the chosen member is read.
+
+use std::collections::BTreeMap;
+use std::io::{Read, Seek, SeekFrom};
+
+use einfold::{DType, Tensor, TensorDesc};
+use serde::{Deserialize, Serialize};
+
+use super::{choose_member, elements, unreadable};
+use crate::failure::{Failure, Outcome};
+
+/// The most bytes of a header.
+const HEADER_BYTES: u64 = 8 << 20;
+
+/// One entry of the header.
+#[derive(Deserialize, Serialize)]
+struct Member {
+    dtype: String,
+    shape: Vec<usize>,
+    data_offsets: [u64; 2],
+}
+
+/// Reads one tensor of `source`, which has `length` bytes.
+pub fn read(mut source: impl Read + Seek, length: u64, member: Option<&str>) -> Outcome<Tensor> {
+    let mut size = [0; 8];
+    source.read_exact(&mut size).map_err(unreadable)?;
+    let size = u64::from_le_bytes(size);
+    if size > HEADER_BYTES {
+        return Err(Failure::bad_input(format!("its header claims {size} bytes, and the limit is {HEADER_BYTES}")));
+    }
+    let mut text = vec![0; size as usize];
+    source.read_exact(&mut text).map_err(unreadable)?;
+    let damaged = |error| Failure::bad_input(format!("its .safetensors header is damaged: {error}"));
+    let mut members: BTreeMap<String, serde_json::Value> = serde_json::from_slice(&text).map_err(damaged)?;
+    members.remove("__metadata__");
+    let names: Vec<String> = members.keys().cloned().collect();
+    let name = &names[choose_member(&names, member)?];
+    let Member { dtype, shape, data_offsets: [start, end] } = Member::deserialize(&members[name]).map_err(damaged)?;
+    let mut read = || {
+        let known = DType::ALL.iter().copied().find(|&known| code(known).is_some_and(|code| code == dtype));
+        let dtype = known.ok_or_else(|| Failure::bad_input(format!("its dtype {dtype:?} is not supported")))?;
+        let desc = TensorDesc::new(&shape, dtype)?;
+        if end.checked_sub(start) != Some((desc.len() * dtype.size()) as u64) {
+            return Err(Failure::bad_input(format!("{desc} does not fill its bytes {start} to {end}")));
+        }
+        let position = start.saturating_add(8 + size).min(length);
+        source.seek(SeekFrom::Start(position)).map_err(unreadable)?;
+        elements::read(&mut source, length - position, &desc, false)
+    };
+    read().map_err(|failure| failure.about(format_args!("member {name:?}")))
+}
+
+/// All that comes before the elements of a file with one member, named `result`.
+pub fn header(shape: &[usize], dtype: DType) -> Outcome<Vec<u8>> {
+    let refusal = || Failure::bad_input(format!(".safetensors cannot hold {dtype}; name the output OUT.npy"));
+    let data_offsets = [0, (shape.iter().product::<usize>() * dtype.size()) as u64];
+    let member = Member { dtype: code(dtype).ok_or_else(refusal)?, shape: shape.to_vec(), data_offsets };
+    let mut text = serde_json::json!({ "result": member }).to_string().into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    Ok([(text.len() as u64).to_le_bytes().as_slice(), &text].concat())
+}
+
+fn code(dtype: DType) -> Option<String> {
+    (dtype != DType::C128).then(|| dtype.name().to_ascii_uppercase())
+}
