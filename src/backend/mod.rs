@@ -1,6 +1,8 @@
 //! Steps to kernels: the trait that each kind of device implements.
 
 pub(crate) mod cpu;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) mod gpu;
 mod host;
 
 use std::any::Any;

@@ -1,0 +1,18 @@
+//! Kernels as a small typed tree, and the builder that makes them.
+//!
+//! A [`Builder`] records statements. An [`Expr`] is one machine number, a [`Value`] is one tensor element in a
+//! compute dtype, and a [`Memory`] is a buffer or a workgroup array. Each is computed where it is made and never
+//! changes; like a `let`, it must not be used after the end of the branch or loop that made it.
+
+mod builder;
+mod expr;
+mod memory;
+mod operators;
+mod tree;
+mod value;
+
+pub(crate) use builder::{Builder, Unroll, Var};
+pub(crate) use expr::{Expr, IntoExpr};
+pub(crate) use memory::{Memory, Packet};
+pub(crate) use tree::{Array, Buffer, Id, Kernel, Node, Op, Space, Statement, Transfer, Ty};
+pub(crate) use value::{Value, Variable};

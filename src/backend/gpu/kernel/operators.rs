@@ -1,0 +1,189 @@
+//! A step's operators on elements: unary and binary ones, reducers, the prologue and the epilogue.
+
+use super::{Builder, Expr, Op, Ty, Value};
+use crate::program::{Input, Step};
+use crate::types::{Binary, DType, Reducer, Unary};
+
+impl Builder {
+    /// The value that merging leaves unchanged, with which kernels start and pad.
+    pub fn identity(&self, reducer: Reducer, dtype: DType) -> Value<'_> {
+        let bits = 8 * dtype.size();
+        let lowest = if dtype.is_signed_integer() { -1i64 << (bits - 1) } else { 0 };
+        let infinity = |sign: f64| Value::from_part(dtype, self.float(Ty::lane(dtype), sign * f64::INFINITY));
+        match (reducer, dtype.real().is_float()) {
+            (Reducer::Sum, _) => self.value(dtype, 0),
+            (Reducer::Product, _) => self.value(dtype, 1),
+            (Reducer::Min, true) => infinity(1.0),
+            (Reducer::Min, false) => self.value(dtype, !lowest),
+            (Reducer::Max | Reducer::LogSumExp, true) => infinity(-1.0),
+            (Reducer::Max | Reducer::LogSumExp, false) => self.value(dtype, lowest),
+        }
+    }
+
+    /// A loaded element of `input`, after its prologue.
+    pub fn prologue<'b>(&'b self, input: &Input, compute: DType, element: Value<'b>) -> Value<'b> {
+        let element = if input.conjugate { element.conjugate() } else { element };
+        let value = if input.unary == Unary::Abs && element.dtype.is_complex() && !compute.is_complex() {
+            element.unary(Unary::Abs).convert(compute)
+        } else {
+            element.convert(compute).unary(input.unary)
+        };
+        input.scale.map_or(value, |scale| self.scalar(scale, compute).binary(Binary::Multiply, value))
+    }
+
+    /// One term of the step, from a value of each input after its prologue.
+    pub fn join<'b>(&'b self, step: &Step, values: &[Value<'b>]) -> Value<'b> {
+        match values.split_first() {
+            Some((&first, rest)) => rest.iter().zip(&step.joins).fold(first, |a, (&b, &join)| a.binary(join, b)),
+            None => self.identity(step.reducer, step.compute),
+        }
+    }
+
+    /// `total` with the term of these values merged in: a multiply-add where the step is a sum of products.
+    pub fn accumulate<'b>(&'b self, step: &Step, total: Value<'b>, values: &[Value<'b>]) -> Value<'b> {
+        match values.split_last() {
+            Some((&last, rest)) if step.reducer == Reducer::Sum && step.joins.last() == Some(&Binary::Multiply) => {
+                self.join(step, rest).mul_add(last, total)
+            }
+            _ => total.merge(step.reducer, self.join(step, values)),
+        }
+    }
+
+    /// What the step stores. `addend` is the loaded element of the epilogue's addend, before its prologue.
+    pub fn epilogue<'b>(&'b self, step: &Step, reduced: Value<'b>, addend: Option<Value<'b>>) -> Value<'b> {
+        let epilogue = &step.epilogue;
+        let alpha = epilogue.alpha.map(|alpha| self.scalar(alpha, step.compute));
+        let addend = epilogue.addend.as_ref().zip(addend).map(|(input, c)| self.prologue(input, step.compute, c));
+        let value = match (alpha, addend) {
+            (Some(alpha), Some(addend)) => alpha.mul_add(reduced, addend),
+            (Some(alpha), None) => alpha.binary(Binary::Multiply, reduced),
+            (None, Some(addend)) => reduced.binary(Binary::Add, addend),
+            (None, None) => reduced,
+        };
+        value.unary(epilogue.unary)
+    }
+}
+
+impl<'b> Value<'b> {
+    /// Two partial results of a reduction as one.
+    pub fn merge(self, reducer: Reducer, other: Value<'b>) -> Value<'b> {
+        match reducer {
+            Reducer::Sum => self.binary(Binary::Add, other),
+            Reducer::Product => self.binary(Binary::Multiply, other),
+            Reducer::Min => self.binary(Binary::Min, other),
+            Reducer::LogSumExp if self.dtype.is_float() => {
+                let (a, b) = (self.re, other.re);
+                let larger = self.binary(Binary::Max, other).re;
+                // Equal infinities have no difference.
+                let gap = a.equals(b).select(a.like(0), -(a - b).apply(Op::Abs));
+                let sum = larger + (gap.apply(Op::Exp) + 1).apply(Op::Log);
+                Value::real(self.dtype, larger.is_nan().select(larger, sum))
+            }
+            Reducer::Max | Reducer::LogSumExp => self.binary(Binary::Max, other),
+        }
+    }
+
+    pub fn binary(self, op: Binary, other: Value<'b>) -> Value<'b> {
+        match (op, self.im.zip(other.im)) {
+            (Binary::Add | Binary::Max, _) if self.dtype == DType::Bool => self.zip(other, |a, b| a | b),
+            (Binary::Subtract, _) if self.dtype == DType::Bool => self.zip(other, |a, b| a.binary(Op::NotEqual, b)),
+            _ if self.dtype == DType::Bool => self.zip(other, |a, b| a & b),
+            (Binary::Add, _) => self.zip(other, |a, b| a + b),
+            (Binary::Subtract, _) => self.zip(other, |a, b| a - b),
+            (Binary::Multiply, None) => self.zip(other, |a, b| a * b),
+            (Binary::Multiply, Some((ai, bi))) => {
+                Value::complex(self.re.mul_add(other.re, -(ai * bi)), self.re.mul_add(bi, ai * other.re))
+            }
+            (Binary::Divide, None) if self.dtype.is_float() => self.zip(other, |a, b| a / b),
+            (Binary::Divide, None) => {
+                let (a, b) = (self.exact(), other.exact());
+                let by_zero = b.equals(0);
+                let quotient = a.binary(Op::Divide, by_zero.select(b.like(1), b));
+                Value::real(self.dtype, by_zero.select(a.like(0), quotient).cast(self.re.ty))
+            }
+            (Binary::Divide, Some((_, bi))) => {
+                // Scaling keeps the squares from overflowing.
+                let scale = other.re.apply(Op::Abs).max(bi.apply(Op::Abs));
+                let (c, d) = (other.re / scale, bi / scale);
+                let norm = other.re.mul_add(c, bi * d);
+                self.binary(Binary::Multiply, Value::complex(c, -d)).map(|part| part / norm)
+            }
+            (Binary::Min, _) => self.extreme(other, self.precedes(other)),
+            (Binary::Max, _) => self.extreme(other, other.precedes(self)),
+        }
+    }
+
+    pub fn unary(self, op: Unary) -> Value<'b> {
+        let b = self.re.builder;
+        let one = || b.value(self.dtype, 1);
+        match (op, self.im) {
+            (Unary::Identity, _) => self,
+            (Unary::Conjugate, _) => self.conjugate(),
+            (Unary::Negate | Unary::Abs | Unary::Relu, _) if self.dtype == DType::Bool => self,
+            (Unary::Negate, _) => self.map(|part| -part),
+            (Unary::Relu, _) => self.binary(Binary::Max, b.value(self.dtype, 0)),
+            (Unary::Reciprocal, _) => one().binary(Binary::Divide, self),
+            (Unary::Abs, None) if self.dtype.is_signed_integer() => self.binary(Binary::Max, self.unary(Unary::Negate)),
+            (Unary::Abs, None) if self.dtype.is_integer() => self,
+            _ if !self.dtype.real().is_float() => {
+                let float = if self.dtype.size() == 8 { DType::F64 } else { DType::F32 };
+                self.convert(float).unary(op).convert(self.dtype)
+            }
+            (Unary::Sigmoid, _) => {
+                one().binary(Binary::Add, self.unary(Unary::Negate).unary(Unary::Exp)).unary(Unary::Reciprocal)
+            }
+            (Unary::Abs, None) => self.map(|x| x.apply(Op::Abs)),
+            (Unary::Sqrt, None) => self.map(|x| x.apply(Op::Sqrt)),
+            (Unary::Exp, None) => self.map(|x| x.apply(Op::Exp)),
+            (Unary::Log, None) => self.map(|x| x.apply(Op::Log)),
+            (Unary::Sin, None) => self.map(|x| x.apply(Op::Sin)),
+            (Unary::Cos, None) => self.map(|x| x.apply(Op::Cos)),
+            (Unary::Tanh, None) => self.map(|x| x.apply(Op::Tanh)),
+            (Unary::Abs, Some(y)) => Value::from_part(self.dtype, hypot(self.re, y)),
+            (Unary::Sqrt, Some(y)) => {
+                let major = ((hypot(self.re, y) + self.re.apply(Op::Abs)) * 0.5).apply(Op::Sqrt);
+                let minor = major.equals(0).select(major, y.apply(Op::Abs) / (major * 2));
+                let (re, im) = (self.re.lt(0).select(minor, major), self.re.lt(0).select(major, minor));
+                Value::complex(re, y.binary(Op::Atan2, -1).lt(0).select(-im, im))
+            }
+            (Unary::Exp, Some(y)) => {
+                let size = self.re.apply(Op::Exp);
+                Value::complex(size * y.apply(Op::Cos), y.equals(0).select(y, size * y.apply(Op::Sin)))
+            }
+            (Unary::Log, Some(y)) => Value::complex(hypot(self.re, y).apply(Op::Log), y.binary(Op::Atan2, self.re)),
+            (Unary::Sin | Unary::Cos, Some(y)) => {
+                let (sin, cos) = (self.re.apply(Op::Sin), self.re.apply(Op::Cos));
+                let cosh = (y.apply(Op::Exp) + (-y).apply(Op::Exp)) * 0.5;
+                let (re, im) = if op == Unary::Sin { (sin, cos) } else { (cos, -sin) };
+                Value::complex(re * cosh, im * (y.apply(Op::Tanh) * cosh))
+            }
+            (Unary::Tanh, Some(y)) => {
+                let (tanh, sin, cos) = (self.re.apply(Op::Tanh), y.apply(Op::Sin), y.apply(Op::Cos));
+                Value::complex(tanh * cos, sin).binary(Binary::Divide, Value::complex(cos, tanh * sin))
+            }
+        }
+    }
+
+    /// Whether this is the smaller; complex numbers compare by real part first.
+    fn precedes(self, other: Value<'b>) -> Expr<'b> {
+        let (a, b) = (self.exact(), other.exact());
+        self.im.zip(other.im).map_or(a.lt(b), |(ai, bi)| a.lt(b) | (a.equals(b) & ai.lt(bi)))
+    }
+
+    /// This value if it `wins`, else the other; but NaN before either.
+    fn extreme(self, other: Value<'b>, wins: Expr<'b>) -> Value<'b> {
+        let is_nan = |value: Value<'b>| {
+            let floats = value.parts().filter(|part| part.ty.is_float());
+            floats.fold(wins.builder.boolean(false), |any, part| any | part.is_nan())
+        };
+        self.or_else(is_nan(self) | (wins & !is_nan(other)), other)
+    }
+}
+
+/// `√(x² + y²)` without overflow in the squares.
+fn hypot<'b>(x: Expr<'b>, y: Expr<'b>) -> Expr<'b> {
+    let (x, y) = (x.apply(Op::Abs), y.apply(Op::Abs));
+    let (large, small) = (x.max(y), x.min(y));
+    let ratio = large.equals(small).select(x.like(1), small / large);
+    (x + y).is_nan().select(x + y, large * ratio.mul_add(ratio, x.like(1)).apply(Op::Sqrt))
+}

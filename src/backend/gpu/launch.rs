@@ -1,0 +1,97 @@
+//! From a priced way to run a group to the launches that a runtime queues.
+
+use super::kernel::Kernel;
+use crate::program::{Estimate, Place};
+use crate::types::{DType, Scalar};
+
+/// Where a kernel's buffer comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Source {
+    /// An argument or a temporary; never a local.
+    Place(Place),
+    /// Region 0 or 1 of the group's workspace. Each is aligned like a fresh buffer.
+    Workspace(usize),
+}
+
+/// The value of one of a kernel's parameters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Parameter {
+    /// Known when the kernel was built.
+    Bits(u64),
+    /// One part of one of the run's scalars, converted to `dtype`.
+    Scalar { index: usize, dtype: DType, imaginary: bool },
+}
+
+impl Parameter {
+    /// The value's bits. A 32-bit parameter takes the low half.
+    pub fn bits(self, scalars: &[Scalar]) -> u64 {
+        match self {
+            Parameter::Bits(bits) => bits,
+            Parameter::Scalar { index, dtype, imaginary } => {
+                let (re, im) = scalars[index].parts();
+                let part = if imaginary { im } else { re };
+                match dtype.real() {
+                    DType::F32 => (part as f32).to_bits().into(),
+                    DType::F64 => part.to_bits(),
+                    DType::Bool => (!scalars[index].is_zero()).into(),
+                    _ => scalars[index].wrapped(),
+                }
+            }
+        }
+    }
+}
+
+/// One kernel on a one-dimensional grid of blocks of `kernel.threads` threads.
+#[derive(Clone, Debug)]
+pub(crate) struct Launch {
+    pub kernel: Kernel,
+    /// From 1 to `i32::MAX`.
+    pub blocks: usize,
+    /// One for each of `kernel.buffers`.
+    pub buffers: Vec<Source>,
+    /// One for each of `kernel.parameters`.
+    pub parameters: Vec<Parameter>,
+}
+
+/// The launches that run one group, in order.
+#[derive(Clone, Debug)]
+pub(crate) struct Recipe {
+    pub family: &'static str,
+    pub seconds: f64,
+    /// The bytes of each region. A runtime with one allocation puts the second at [`Recipe::workspace_offset`].
+    pub workspace: [usize; 2],
+    pub launches: Vec<Launch>,
+}
+
+impl Recipe {
+    /// Where a region starts in an allocation of `Estimate::workspace` bytes.
+    pub fn workspace_offset(&self, region: usize) -> usize {
+        if region == 0 { 0 } else { second_region(self.workspace) }
+    }
+}
+
+fn second_region(workspace: [usize; 2]) -> usize {
+    workspace[0].next_multiple_of(if workspace[1] == 0 { 16 } else { 256 })
+}
+
+/// A priced way to run a group, whose kernels are not built yet.
+pub(crate) struct Candidate<'a> {
+    pub family: &'static str,
+    /// The modelled time, with the launches.
+    pub seconds: f64,
+    /// The bytes of each region.
+    pub workspace: [usize; 2],
+    pub build: Box<dyn FnOnce() -> Vec<Launch> + 'a>,
+}
+
+impl Candidate<'_> {
+    pub fn estimate(&self) -> Estimate {
+        let workspace = second_region(self.workspace) + self.workspace[1].next_multiple_of(16);
+        Estimate { family: self.family, seconds: self.seconds, workspace }
+    }
+
+    /// Builds the kernels.
+    pub fn recipe(self) -> Recipe {
+        Recipe { family: self.family, seconds: self.seconds, workspace: self.workspace, launches: (self.build)() }
+    }
+}

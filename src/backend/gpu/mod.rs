@@ -1,0 +1,11 @@
+//! What CUDA and wgpu share: the choice of a kernel family, its tiling, and kernels as a small typed tree.
+
+mod choose;
+pub(crate) mod kernel;
+mod launch;
+mod limits;
+pub(crate) mod print;
+
+pub(crate) use choose::choose;
+pub(crate) use launch::{Candidate, Launch, Parameter, Recipe, Source};
+pub(crate) use limits::Limits;

@@ -1,0 +1,198 @@
+//! Kernels as text. This file walks the tree; a dialect spells what the languages do differently.
+
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
+
+use super::kernel::{Id, Kernel, Node, Op, Statement, Transfer, Ty};
+
+/// An expression longer than this gets a name, which keeps lines readable and parsers' recursion shallow.
+const INLINE_LENGTH: usize = 72;
+
+/// Operands arrive as text that needs no parentheses, and expressions must leave so.
+trait Dialect {
+    fn constant(&mut self, ty: Ty, bits: u64) -> String;
+
+    /// Any operator that is not the same infix symbol in both languages. `from` is the last operand's type.
+    fn apply(&mut self, op: Op, ty: Ty, from: Ty, operands: &[&str]) -> String;
+
+    fn shuffle_xor(&mut self, ty: Ty, value: &str, mask: usize) -> String;
+
+    fn define(&self, mutable: bool, ty: Ty, name: &str, value: &str) -> String;
+
+    /// Statements that define `name` as the vector of lanes, or as the lane if there is only one.
+    fn load(&mut self, name: &str, transfer: &Transfer, index: &str, guard: Option<&str>) -> String;
+
+    fn store(&mut self, transfer: &Transfer, index: &str, lanes: &[&str]) -> String;
+
+    fn unroll(&self, factor: usize) -> Option<String>;
+
+    fn barrier(&self) -> &'static str;
+}
+
+/// The statements of the kernel. They may use `thread`, `block`, and `p0`, `p1`, ... for the parameters.
+fn body(kernel: &Kernel, dialect: &mut dyn Dialect) -> String {
+    let mut printer = Printer { kernel, dialect, uses: uses(kernel), texts: Vec::new(), out: String::new() };
+    printer.texts = (0..kernel.nodes.len()).map(|id| printer.leaf(id)).collect();
+    printer.block(&kernel.body, 1);
+    printer.out
+}
+
+#[derive(Clone, Copy, Default)]
+struct Uses {
+    count: usize,
+    /// Whether any use lies past another statement, which may change what the node reads.
+    distant: bool,
+}
+
+fn uses(kernel: &Kernel) -> Vec<Uses> {
+    let mut uses = vec![Uses::default(); kernel.nodes.len()];
+    // Each run of `Let`s, with the statement that ends it, is one stretch.
+    let (mut stretch, mut stretches) = (0, vec![0; kernel.nodes.len()]);
+    let mut note = |id: Id, distant: bool| {
+        uses[id].count += 1;
+        uses[id].distant |= distant;
+    };
+    Statement::walk(&kernel.body, &mut |statement| match statement {
+        Statement::Let(id) => stretches[*id] = stretch,
+        _ => {
+            // A loop's header is evaluated again on each turn.
+            let repeats = matches!(statement, Statement::Loop { .. });
+            statement.operands().into_iter().for_each(|id| note(id, repeats || stretches[id] != stretch));
+            stretch += 1;
+        }
+    });
+    for (id, (_, node)) in kernel.nodes.iter().enumerate().rev() {
+        if uses[id].count > 0 {
+            for operand in node.operands() {
+                uses[operand].count += 1;
+                uses[operand].distant |= stretches[operand] != stretches[id];
+            }
+        }
+    }
+    uses
+}
+
+struct Printer<'a> {
+    kernel: &'a Kernel,
+    dialect: &'a mut dyn Dialect,
+    uses: Vec<Uses>,
+    /// How each node is written where it is used.
+    texts: Vec<String>,
+    out: String,
+}
+
+impl Printer<'_> {
+    fn leaf(&mut self, id: Id) -> String {
+        match self.kernel.nodes[id] {
+            (ty, Node::Constant(bits)) if self.uses[id].count > 0 => self.dialect.constant(ty, bits),
+            (_, Node::Parameter(number)) => format!("p{number}"),
+            (_, Node::Thread) => "thread".into(),
+            (_, Node::Block) => "block".into(),
+            _ => format!("v{id}"),
+        }
+    }
+
+    fn line(&mut self, depth: usize, text: &str) {
+        for line in text.lines() {
+            self.out.extend(std::iter::repeat_n("  ", depth).chain([line, "\n"]));
+        }
+    }
+
+    fn block(&mut self, body: &[Statement], depth: usize) {
+        for statement in body {
+            let texts = &self.texts;
+            let text = match statement {
+                Statement::Let(id) => self.compute(*id).unwrap_or_default(),
+                Statement::Declare(variable, id) => {
+                    self.dialect.define(true, self.kernel.nodes[*id].0, &format!("r{variable}"), &texts[*id])
+                }
+                Statement::Assign(variable, id) => format!("r{variable} = {};", texts[*id]),
+                Statement::Store(transfer, lanes) => {
+                    let lanes: Vec<&str> = lanes.iter().map(|&id| texts[id].as_str()).collect();
+                    self.dialect.store(transfer, &texts[transfer.index], &lanes)
+                }
+                Statement::If { condition, then, otherwise } => {
+                    self.line(depth, &format!("if ({}) {{", texts[*condition]));
+                    self.block(then, depth + 1);
+                    if !otherwise.is_empty() {
+                        self.line(depth, "} else {");
+                        self.block(otherwise, depth + 1);
+                    }
+                    "}".into()
+                }
+                Statement::Loop { counter, start, end, step, unroll, body } => {
+                    let [name, start, end, step] = [counter, start, end, step].map(|&id| &texts[id]);
+                    let first = self.dialect.define(true, self.kernel.index, name, start);
+                    let header = format!("for ({first} {name} < {end}; {name} += {step}) {{");
+                    let hint = unroll.and_then(|factor| self.dialect.unroll(factor));
+                    self.line(depth, &hint.unwrap_or_default());
+                    self.line(depth, &header);
+                    self.block(body, depth + 1);
+                    "}".into()
+                }
+                Statement::Barrier => self.dialect.barrier().into(),
+            };
+            self.line(depth, &text);
+        }
+    }
+
+    /// The statement that computes a node, unless it is unused or can be written where it is used.
+    fn compute(&mut self, id: Id) -> Option<String> {
+        let Uses { count, distant } = self.uses[id];
+        if count == 0 {
+            return None;
+        }
+        let (nodes, texts) = (&self.kernel.nodes, &self.texts);
+        let (ty, node) = &nodes[id];
+        let mut inline = count == 1 && !distant;
+        let text = match node {
+            Node::Load(transfer, guard) => {
+                let guard = guard.map(|guard| texts[guard].as_str());
+                return Some(self.dialect.load(&texts[id], transfer, &texts[transfer.index], guard));
+            }
+            Node::Lane(load, lane) => {
+                inline = true;
+                let single = matches!(&nodes[*load].1, Node::Load(transfer, _) if self.kernel.lanes(transfer) == 1);
+                format!("{}{}", texts[*load], if single { "" } else { [".x", ".y", ".z", ".w"][*lane] })
+            }
+            Node::ShuffleXor(value, mask) => {
+                inline = false;
+                self.dialect.shuffle_xor(*ty, &texts[*value], *mask)
+            }
+            Node::Read(variable) => format!("r{variable}"),
+            Node::Apply(op, ids) => {
+                let operands: Vec<&str> = ids.iter().map(|&id| texts[id].as_str()).collect();
+                match symbol(*op) {
+                    Some(symbol) if ids.len() == 1 => format!("({symbol}{})", operands[0]),
+                    Some(symbol) => format!("({} {symbol} {})", operands[0], operands[1]),
+                    None => self.dialect.apply(*op, *ty, nodes[ids[ids.len() - 1]].0, &operands),
+                }
+            }
+            _ => return None,
+        };
+        if inline && text.len() <= INLINE_LENGTH {
+            self.texts[id] = text;
+            return None;
+        }
+        Some(self.dialect.define(false, *ty, &self.texts[id], &text))
+    }
+}
+
+fn symbol(op: Op) -> Option<&'static str> {
+    Some(match op {
+        Op::Add => "+",
+        Op::Subtract | Op::Negate => "-",
+        Op::Multiply => "*",
+        Op::Divide => "/",
+        Op::Remainder => "%",
+        Op::And => "&",
+        Op::Or => "|",
+        Op::Xor => "^",
+        Op::Not => "!",
+        Op::Less => "<",
+        Op::LessOrEqual => "<=",
+        Op::Equal => "==",
+        Op::NotEqual => "!=",
+        _ => return None,
+    })
+}
