@@ -1,11 +1,20 @@
 //! Memory in the process's own address space.
+//!
+//! The system allocator hands large blocks back to the kernel, so each new one would fault in every page again. A
+//! bounded pool keeps the last few instead.
 
 use std::alloc::{self, Layout};
 use std::any::Any;
 use std::ptr::NonNull;
+use std::sync::{Mutex, OnceLock};
 
 /// A cache line, which is also the widest vector.
 const LINE: usize = 64;
+/// Blocks of more bytes than this are pooled.
+pub(super) const POOLED_BYTES: usize = 1 << 17;
+/// The pool keeps at most so many blocks, and so many bytes or a sixteenth of the machine's memory.
+const POOL_BLOCKS: usize = 16;
+const POOL_BYTES: usize = 1 << 30;
 
 /// Bytes on the host, and what keeps them alive.
 pub(crate) struct HostBuffer {
@@ -14,7 +23,7 @@ pub(crate) struct HostBuffer {
 }
 
 enum Owner {
-    Allocator(Layout),
+    Allocator(Option<Block>),
     Other(#[expect(dead_code, reason = "held for its destructor")] Box<dyn Any + Send + Sync>),
 }
 
@@ -23,14 +32,113 @@ unsafe impl Send for HostBuffer {}
 // SAFETY: as above.
 unsafe impl Sync for HostBuffer {}
 
-impl HostBuffer {
-    /// Uninitialised bytes, or `None` if the allocator has none.
-    pub fn allocate(bytes: usize) -> Option<HostBuffer> {
-        // Asking for more than `malloc`'s own alignment is slow, and only long runs gain by it.
-        let layout = Layout::from_size_align(bytes.max(1), if bytes < 1024 { 16 } else { LINE }).ok()?;
+/// One allocation.
+struct Block {
+    start: NonNull<u8>,
+    layout: Layout,
+}
+
+// SAFETY: the block owns its bytes.
+unsafe impl Send for Block {}
+
+impl Block {
+    fn new(bytes: usize, align: usize, zeroed: bool) -> Option<Block> {
+        let layout = Layout::from_size_align(bytes.max(1), align).ok()?;
         // SAFETY: the size is not zero.
-        let start = NonNull::new(unsafe { alloc::alloc(layout) })?;
-        Some(HostBuffer { start, owner: Owner::Allocator(layout) })
+        let start = NonNull::new(unsafe { if zeroed { alloc::alloc_zeroed(layout) } else { alloc::alloc(layout) } })?;
+        Some(Block { start, layout })
+    }
+
+    /// Initialised bytes, with room to start on a cache line. At `malloc`'s own alignment, zeroing fresh pages is free.
+    fn pooled(bytes: usize) -> Option<Block> {
+        // With overcommitted memory the allocator would succeed, and the kernel would end the process later.
+        let bytes = bytes.checked_add(LINE).filter(|&bytes| bytes <= total_memory())?;
+        // A pool that another thread holds is passed by, which also keeps a forked process from hanging.
+        if let Ok(mut pool) = POOL.try_lock() {
+            let fits = |block: &Block| (bytes..=bytes + bytes / 4).contains(&block.layout.size());
+            if let Some(at) = pool.iter().rposition(fits) {
+                return Some(pool.remove(at));
+            }
+        }
+        let block = Block::new(bytes, 16, true).or_else(|| {
+            POOL.try_lock().ok()?.clear();
+            Block::new(bytes, 16, true)
+        })?;
+        block.ask_for_huge_pages();
+        Some(block)
+    }
+
+    /// Strided walks over large tensors miss the TLB at every step without them.
+    fn ask_for_huge_pages(&self) {
+        #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
+        {
+            unsafe extern "C" {
+                fn madvise(start: *mut u8, bytes: usize, advice: i32) -> i32;
+            }
+            const HUGE_PAGE: usize = 1 << 21;
+            const MADV_HUGEPAGE: i32 = 14;
+            let skipped = self.start.align_offset(HUGE_PAGE);
+            let bytes = self.layout.size().saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+            if bytes > 0 {
+                // SAFETY: the range lies in the block, and the advice changes no byte. It may fail without harm.
+                unsafe { madvise(self.start.as_ptr().add(skipped), bytes, MADV_HUGEPAGE) };
+            }
+        }
+    }
+
+    /// Puts the block into the pool, which drops its oldest to make room.
+    fn recycle(self) {
+        let limit = POOL_BYTES.min(total_memory() / 16);
+        let Some(room) = limit.checked_sub(self.layout.size()) else { return };
+        let Ok(mut pool) = POOL.try_lock() else { return };
+        while pool.len() >= POOL_BLOCKS || pool.iter().map(|block| block.layout.size()).sum::<usize>() > room {
+            pool.remove(0);
+        }
+        pool.push(self);
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: `new` got this pointer with this layout.
+        unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
+    }
+}
+
+/// Oldest first.
+static POOL: Mutex<Vec<Block>> = Mutex::new(Vec::new());
+
+/// The bytes of the machine's memory, or of an address space where the system does not say.
+pub(super) fn total_memory() -> usize {
+    static TOTAL: OnceLock<usize> = OnceLock::new();
+    *TOTAL.get_or_init(|| {
+        let read = || {
+            let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+            let line = text.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
+            line.trim().strip_suffix("kB")?.trim().parse::<usize>().ok()?.checked_mul(1024)
+        };
+        read().unwrap_or(isize::MAX as usize)
+    })
+}
+
+impl HostBuffer {
+    /// Uninitialised bytes, or `None` if the machine or the allocator has too few.
+    #[inline]
+    pub fn allocate(bytes: usize) -> Option<HostBuffer> {
+        if bytes > POOLED_BYTES {
+            return HostBuffer::initialised(bytes);
+        }
+        // Asking for more than `malloc`'s own alignment is slow, and only long runs gain by it.
+        let block = Block::new(bytes, if bytes < 1024 { 16 } else { LINE }, false)?;
+        Some(HostBuffer { start: block.start, owner: Owner::Allocator(Some(block)) })
+    }
+
+    /// Bytes that start on a cache line and have been written, with whatever values.
+    pub fn initialised(bytes: usize) -> Option<HostBuffer> {
+        let block = if bytes > POOLED_BYTES { Block::pooled(bytes)? } else { Block::new(bytes, LINE, true)? };
+        // SAFETY: a block starts on a line, or has a line to spare.
+        let start = unsafe { block.start.add(block.start.addr().get().wrapping_neg() % LINE) };
+        Some(HostBuffer { start, owner: Owner::Allocator(Some(block)) })
     }
 
     /// The bytes at `start`, which stay valid until `owner` is dropped.
@@ -44,10 +152,12 @@ impl HostBuffer {
 }
 
 impl Drop for HostBuffer {
+    #[inline]
     fn drop(&mut self) {
-        if let Owner::Allocator(layout) = self.owner {
-            // SAFETY: `allocate` got this pointer with this layout.
-            unsafe { alloc::dealloc(self.start.as_ptr(), layout) }
+        if let Owner::Allocator(block) = &mut self.owner
+            && let Some(block) = block.take_if(|block| block.layout.size() > POOLED_BYTES)
+        {
+            block.recycle();
         }
     }
 }

@@ -1,10 +1,140 @@
-//! The CPU backend.
+//! The CPU backend. `docs/cpu.md` describes its families and how they are chosen.
+
+mod cascade;
+mod choice;
+mod executable;
+mod family;
+mod isa;
+mod memory;
+mod mover;
+mod number;
+mod pass;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod threads;
+mod tiling;
+mod transfer;
+mod transpose;
 
 use std::sync::Arc;
 
-use super::Backend;
+use self::choice::Choice;
+use self::executable::{Pipeline, Source, Stage};
+use self::family::LINE;
+use self::isa::Isa;
+use self::threads::{Crew, Threads};
+use super::host::{self, HostBuffer};
+use super::{Backend, Buffer, Capabilities, CompileOptions, Executable, Memory};
+use crate::error::{Error, Result};
+use crate::program::{CostModel, Estimate, Group, Place, Program};
 
-/// The backend on `threads` threads, or on rayon's global pool.
-pub(crate) fn open(_threads: Option<usize>) -> Arc<dyn Backend> {
-    unimplemented!()
+/// The modelled cycles in a second. It stands for a few cores, whatever the machine has: a price that depended on the
+/// number of threads would change the plan, and with it the rounding.
+const CYCLES_A_SECOND: f64 = 6e9;
+
+struct Cpu {
+    capabilities: Capabilities,
+    isa: Isa,
+    threads: Arc<Threads>,
+}
+
+fn cores() -> usize {
+    static CORES: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
+}
+
+/// The most threads that work on one step. Workspace is reserved for so many, whatever number a device was given, so
+/// that a memory limit leads to the same plan at any thread count.
+fn seats() -> usize {
+    cores().max(4)
+}
+
+/// The backend on `threads` threads, or on one for each core.
+pub(crate) fn open(threads: Option<usize>) -> Arc<dyn Backend> {
+    Arc::new(Cpu::new(Isa::best(), Threads::Own(Crew::new(threads.unwrap_or_else(cores).clamp(1, seats())))))
+}
+
+/// The backend on the threads of `pool`.
+#[cfg(feature = "rayon-1")]
+pub(crate) fn open_on(pool: Arc<rayon::ThreadPool>) -> Arc<dyn Backend> {
+    Arc::new(Cpu::new(Isa::best(), Threads::Rayon(pool)))
+}
+
+impl Cpu {
+    fn new(isa: Isa, threads: Threads) -> Cpu {
+        let (total_memory, count) = (host::total_memory(), threads.count());
+        let plural = if count == 1 { "" } else { "s" };
+        let capabilities = Capabilities {
+            name: "cpu".into(),
+            description: format!("{}, {} kernels, {count} thread{plural}", std::env::consts::ARCH, isa.name()),
+            total_memory,
+            is_host: true,
+            needs_alignment: false,
+            unsupported: Vec::new(),
+        };
+        Cpu { capabilities, isa, threads: Arc::new(threads) }
+    }
+}
+
+impl CostModel for Cpu {
+    fn estimate(&self, group: &Group) -> Option<Estimate> {
+        let price = Choice::new(self.isa, group)?.price();
+        let workspace = price.shared + price.workers().min(seats()) * price.scratch;
+        Some(Estimate { family: price.family, seconds: price.cycles / CYCLES_A_SECOND, workspace })
+    }
+}
+
+impl Backend for Cpu {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        HostBuffer::allocate(bytes).map(Buffer::Host).ok_or_else(|| memory::exhausted(bytes))
+    }
+
+    fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
+        let buffer = HostBuffer::allocate(bytes.len()).ok_or_else(|| memory::exhausted(bytes.len()))?;
+        // SAFETY: the buffer is new and has that many bytes.
+        unsafe { buffer.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(Buffer::Host(buffer))
+    }
+
+    unsafe fn download(&self, memory: Memory<'_>, start: usize, into: &mut [u8]) -> Result<()> {
+        let Memory::Host(memory) = memory else { unreachable!("the memory is this device's") };
+        // SAFETY: the caller vouches for the bytes, and `into` is borrowed exclusively.
+        unsafe { into.as_mut_ptr().copy_from_nonoverlapping(memory.add(start), into.len()) };
+        Ok(())
+    }
+
+    fn compile(&self, program: &Program, _: CompileOptions) -> Result<Box<dyn Executable>> {
+        let (mut starts, mut arena) = (Vec::new(), 0usize);
+        for bytes in &program.arenas {
+            starts.push(arena);
+            arena = arena.saturating_add(bytes.checked_next_multiple_of(LINE).unwrap_or(usize::MAX));
+        }
+        let stage = |group: &Group| {
+            let declined = || Error::Compilation { kernel: "cpu".into(), log: "no family runs this group".into() };
+            let choice = Choice::new(self.isa, group).ok_or_else(declined)?;
+            let sources = choice::tensors(group).filter_map(|access| match access.place {
+                Place::Argument(index) => Some(Source::Argument(index, access.dtype.size())),
+                Place::Temporary(index) => {
+                    let temporary = program.temporaries[index];
+                    Some(Source::Temporary(starts[temporary.arena].saturating_add(temporary.offset)))
+                }
+                Place::Local(_) => None,
+            });
+            let price = choice.price();
+            let workers = price.workers().min(seats()).min(self.threads.count());
+            Ok(Stage { job: choice.compile(self.isa, group), price, sources: sources.collect(), workers })
+        };
+        let stages = program.groups.iter().map(stage).collect::<Result<Vec<_>>>()?;
+        let workspace = stages.iter().map(Stage::workspace).max().unwrap_or(0);
+        Ok(Box::new(Pipeline { stages, threads: Arc::clone(&self.threads), arena, workspace }))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
 }

@@ -1,0 +1,103 @@
+//! Runs the jobs of a program in order, each on as many threads as it pays for.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use smallvec::SmallVec;
+
+use super::family::{Call, Job, Price};
+use super::memory::{self, Lease};
+use super::threads::Threads;
+use super::tiling::TENSORS;
+use crate::backend::{Binding, Executable, Memory};
+use crate::error::Result;
+use crate::types::Scalar;
+
+/// Where a job finds one of its tensors.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    /// With the bytes of an element.
+    Argument(usize, usize),
+    /// At this byte of the run's lease.
+    Temporary(usize),
+}
+
+pub(super) struct Stage {
+    pub job: Box<dyn Job>,
+    pub price: Price,
+    pub sources: SmallVec<[Source; 4]>,
+    pub workers: usize,
+}
+
+pub(super) struct Pipeline {
+    pub stages: Vec<Stage>,
+    pub threads: Arc<Threads>,
+    /// The bytes of the temporaries, which come first in the lease.
+    pub arena: usize,
+    /// The bytes that follow them, for one stage at a time: its partial results, and the scratch of each worker.
+    pub workspace: usize,
+}
+
+impl Stage {
+    pub fn workspace(&self) -> usize {
+        self.price.shared + self.workers * self.price.scratch
+    }
+
+    /// Workers take tasks from a counter, so a slow or absent one holds up nothing.
+    #[inline(never)]
+    unsafe fn run_on(&self, threads: &Threads, call: &Call<'_>) {
+        let (next, tasks) = (AtomicUsize::new(0), self.job.tasks(self.workers));
+        threads.run(self.workers, &|seat| {
+            let scratch = call.shared.wrapping_add(self.price.shared + seat * self.price.scratch);
+            loop {
+                let task = next.fetch_add(1, Ordering::Relaxed);
+                if task >= tasks {
+                    break;
+                }
+                // SAFETY: the counter gives each task to one thread, and each seat has its own scratch.
+                unsafe { self.job.run(call, task, self.workers, scratch) }
+            }
+        });
+    }
+}
+
+impl Pipeline {
+    #[inline]
+    unsafe fn run_in(&self, lease: *mut u8, arguments: &[Binding<'_>], scalars: &[Scalar]) {
+        let mut call =
+            Call { origins: [std::ptr::null_mut(); TENSORS], scalars, shared: lease.wrapping_add(self.arena) };
+        for stage in &self.stages {
+            for (origin, source) in call.origins.iter_mut().zip(&stage.sources) {
+                *origin = match *source {
+                    Source::Temporary(offset) => lease.wrapping_add(offset),
+                    Source::Argument(index, size) => match arguments[index] {
+                        Binding { memory: Memory::Host(start), offset } => start.wrapping_add(offset * size),
+                        Binding { memory: Memory::Device(_), .. } => unreachable!("arguments are on this device"),
+                    },
+                };
+            }
+            let scratch = call.shared.wrapping_add(stage.price.shared);
+            // SAFETY: the origins are the job's tensors, and the lease has room for its workspace.
+            unsafe {
+                if stage.workers > 1 {
+                    stage.run_on(&self.threads, &call);
+                } else {
+                    (0..stage.job.tasks(1)).for_each(|task| stage.job.run(&call, task, 1, scratch));
+                }
+                if stage.price.shared > 0 {
+                    stage.job.finish(&call, scratch);
+                }
+            }
+        }
+    }
+}
+
+impl Executable for Pipeline {
+    unsafe fn run(&self, arguments: &[Binding<'_>], scalars: &[Scalar]) -> Result<()> {
+        let bytes = self.arena.saturating_add(self.workspace);
+        let lease = if bytes == 0 { None } else { Some(Lease::new(bytes).ok_or_else(|| memory::exhausted(bytes))?) };
+        // SAFETY: the caller vouches for the arguments, and the lease has the size that the stages were planned for.
+        unsafe { self.run_in(lease.as_ref().map_or(std::ptr::null_mut(), Lease::as_ptr), arguments, scalars) };
+        Ok(())
+    }
+}

@@ -1,0 +1,319 @@
+//! Copies a box between two layouts, by runs or by transposes in registers.
+
+use std::marker::PhantomData;
+use std::ptr;
+
+use smallvec::SmallVec;
+
+use super::isa::{Isa, Routine};
+use super::transpose;
+
+/// An axis of a box, with its strides in elements.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Route {
+    pub extent: usize,
+    pub from: isize,
+    pub to: isize,
+}
+
+pub(super) type Routes = SmallVec<[Route; 8]>;
+
+/// Byte offsets of the source and of the target.
+type Pair = (isize, isize);
+
+type Kernel = unsafe fn(*const Mover, *mut u8, *const u8, ());
+
+/// What is done at each offset of a mover's tables.
+#[derive(Clone, Debug)]
+enum Leaf {
+    Element,
+    /// This many bytes lie side by side in both layouts.
+    Run(usize),
+    /// One element is repeated this often.
+    Fill(usize),
+    /// The first axes are dense in the source and the second in the target. Squares of this side are transposed.
+    Transpose(Routes, Routes, usize),
+}
+
+/// How a box is moved, before any table is built.
+pub(super) struct Method {
+    size: usize,
+    leaf: Leaf,
+    rest: Routes,
+}
+
+impl Method {
+    pub fn new(isa: Isa, mut size: usize, routes: impl IntoIterator<Item = Route>) -> Method {
+        let mut rest: Routes = routes.into_iter().filter(|route| route.extent > 1).collect();
+        let mut take_run = |from: isize| {
+            let mut run = 1;
+            while let Some(at) = rest.iter().position(|r| (r.from, r.to) == (from * run as isize, run as isize)) {
+                run *= rest.remove(at).extent;
+            }
+            run
+        };
+        let run = take_run(1);
+        let repeats = if run == 1 { take_run(0) } else { 1 };
+        if repeats > 1 {
+            return Method { size, leaf: Leaf::Fill(repeats), rest };
+        }
+        if run > 1 {
+            // A short run may be moved as one wider element.
+            let whole = |stride: isize| stride % run as isize == 0;
+            if !matches!(run * size, 2 | 4 | 8 | 16) || !rest.iter().all(|r| whole(r.from) && whole(r.to)) {
+                return Method { size, leaf: Leaf::Run(run * size), rest };
+            }
+            size *= run;
+            rest.iter_mut().for_each(|r| (r.from, r.to) = (r.from / run as isize, r.to / run as isize));
+        }
+        // The shorter side takes the next axis that continues it.
+        let (mut others, mut sides, mut lengths) = (rest.clone(), [Routes::new(), Routes::new()], [1, 1]);
+        loop {
+            let next = |side: usize| others.iter().position(|r| [r.from, r.to][side] == lengths[side] as isize);
+            let order = if lengths[0] <= lengths[1] { [0, 1] } else { [1, 0] };
+            let Some((side, at)) = order.into_iter().filter(|&s| lengths[s] < 64).find_map(|s| Some((s, next(s)?)))
+            else {
+                break;
+            };
+            lengths[side] *= others[at].extent;
+            sides[side].push(others.remove(at));
+        }
+        let [source, target] = sides;
+        match transpose::side(isa, size, lengths[0].min(lengths[1])) {
+            Some(side) => Method { size, leaf: Leaf::Transpose(source, target, side), rest: others },
+            None => Method { size, leaf: Leaf::Element, rest },
+        }
+    }
+
+    /// The cycles that the move takes within the cache.
+    pub fn cycles(&self) -> f64 {
+        let count = |routes: &Routes| routes.iter().map(|route| route.extent).product::<usize>();
+        let leaf = match &self.leaf {
+            Leaf::Element => 1.3,
+            Leaf::Run(bytes) => 2.0 + bytes.div_ceil(32) as f64,
+            Leaf::Fill(repeats) => 3.0 + (repeats * self.size).div_ceil(32) as f64,
+            Leaf::Transpose(source, target, side) => {
+                4.0 + (count(source).div_ceil(*side) * count(target).div_ceil(*side) * side) as f64 * 2.5
+            }
+        };
+        15.0 + leaf * count(&self.rest) as f64
+    }
+}
+
+/// A prepared copy of one box.
+pub(super) struct Mover {
+    kernel: Kernel,
+    outer: Vec<Pair>,
+    inner: Vec<Pair>,
+    /// The bytes of a run, or the repeats of a fill.
+    length: usize,
+    /// For a transpose: where each dense row of the source starts, and each of the target.
+    sources: Vec<isize>,
+    targets: Vec<isize>,
+}
+
+fn table(routes: &[Route], size: usize) -> Vec<Pair> {
+    let mut pairs = Vec::with_capacity(routes.iter().map(|route| route.extent).product());
+    pairs.push((0, 0));
+    for route in routes {
+        let inner = pairs.len();
+        for at in 0..inner * (route.extent - 1) {
+            let (from, to) = pairs[at];
+            pairs.push((from + route.from * size as isize, to + route.to * size as isize));
+        }
+    }
+    pairs
+}
+
+impl Mover {
+    /// The box is walked in the order of the source if `gathers`, else in that of the target.
+    pub fn new(isa: Isa, method: Method, gathers: bool) -> Mover {
+        let Method { size, leaf, mut rest } = method;
+        rest.sort_by_key(|route| if gathers { route.from } else { route.to }.unsigned_abs().wrapping_sub(1));
+        let (mut split, mut entries) = (0, 1);
+        while split < rest.len() && entries < 32 {
+            entries *= rest[split].extent;
+            split += 1;
+        }
+        macro_rules! by_size {
+            ($size:expr, $leaf:ident, $($bytes:literal)*) => {
+                match $size {
+                    $(..=$bytes => isa.compiled::<Walk<$leaf<$bytes>>, _, _, _, _>(),)*
+                    _ => isa.compiled::<Walk<$leaf<16>>, _, _, _, _>(),
+                }
+            };
+        }
+        let (mut length, mut sources, mut targets) = (0, Vec::new(), Vec::new());
+        let kernel: Kernel = match leaf {
+            Leaf::Element => by_size!(size, Element, 1 2 4 8),
+            Leaf::Fill(repeats) => {
+                length = repeats;
+                by_size!(size, Fill, 1 2 4 8)
+            }
+            Leaf::Run(bytes) => {
+                length = bytes;
+                match bytes {
+                    32.. => isa.compiled::<Walk<Run<32>>, _, _, _, _>(),
+                    _ => by_size!(1 << bytes.ilog2(), Run, 2 4 8),
+                }
+            }
+            Leaf::Transpose(source, target, side) => {
+                sources = table(&target, size).into_iter().map(|(from, _)| from).collect();
+                targets = table(&source, size).into_iter().map(|(_, to)| to).collect();
+                transpose::select(isa, size, side, Transposes { isa, gathers })
+            }
+        };
+        Mover {
+            kernel,
+            outer: table(&rest[split..], size),
+            inner: table(&rest[..split], size),
+            length,
+            sources,
+            targets,
+        }
+    }
+
+    /// # Safety
+    /// Both pointers hold the box in their layouts, and the two do not overlap.
+    #[inline]
+    pub unsafe fn run(&self, to: *mut u8, from: *const u8) {
+        // SAFETY: the kernel visits the box and nothing else.
+        unsafe { (self.kernel)(self, to, from, ()) }
+    }
+}
+
+trait Visit {
+    unsafe fn visit(mover: &Mover, length: usize, to: *mut u8, from: *const u8);
+}
+
+struct Walk<V>(PhantomData<V>);
+
+impl<V: Visit> Routine<*const Mover, *mut u8, *const u8, ()> for Walk<V> {
+    #[inline(always)]
+    unsafe fn run(mover: *const Mover, to: *mut u8, from: *const u8, (): ()) {
+        // SAFETY: `Mover::run` passes itself, and the tables hold offsets within the box.
+        unsafe {
+            let mover = &*mover;
+            let (inner, length) = (&mover.inner[..], mover.length);
+            for &(source, target) in &mover.outer {
+                let (from, to) = (from.offset(source), to.offset(target));
+                for &(source, target) in inner {
+                    V::visit(mover, length, to.offset(target), from.offset(source));
+                }
+            }
+        }
+    }
+}
+
+struct Element<const BYTES: usize>;
+
+impl<const BYTES: usize> Visit for Element<BYTES> {
+    #[inline(always)]
+    unsafe fn visit(_: &Mover, _: usize, to: *mut u8, from: *const u8) {
+        // SAFETY: both point to an element.
+        unsafe { ptr::copy_nonoverlapping(from, to, BYTES) }
+    }
+}
+
+/// A run of at least `CHUNK` bytes. Its last chunk overlaps the one before, so there is no loop for a remainder.
+struct Run<const CHUNK: usize>;
+
+impl<const CHUNK: usize> Visit for Run<CHUNK> {
+    #[inline(always)]
+    unsafe fn visit(_: &Mover, bytes: usize, to: *mut u8, from: *const u8) {
+        let (mut at, last) = (0, bytes - CHUNK);
+        // SAFETY: every chunk ends within the run.
+        unsafe {
+            while at < last {
+                ptr::copy_nonoverlapping(from.add(at), to.add(at), CHUNK);
+                at += CHUNK;
+                // Keeps the compiler from turning the loop into a call of `memcpy`, which is slow on short runs.
+                std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+            }
+            ptr::copy_nonoverlapping(from.add(last), to.add(last), CHUNK);
+        }
+    }
+}
+
+struct Fill<const BYTES: usize>;
+
+impl<const BYTES: usize> Visit for Fill<BYTES> {
+    #[inline(always)]
+    unsafe fn visit(_: &Mover, repeats: usize, to: *mut u8, from: *const u8) {
+        /// Needs at least `N` repeats.
+        #[inline(always)]
+        unsafe fn chunks<T: Copy, const N: usize>(to: *mut T, value: T, repeats: usize) {
+            let mut at = 0;
+            // SAFETY: every chunk ends within the run.
+            unsafe {
+                while at < repeats - N {
+                    to.add(at).cast::<[T; N]>().write_unaligned([value; N]);
+                    at += N;
+                    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+                }
+                to.add(repeats - N).cast::<[T; N]>().write_unaligned([value; N]);
+            }
+        }
+        #[inline(always)]
+        unsafe fn fill<T: Copy>(to: *mut u8, from: *const u8, repeats: usize) {
+            // SAFETY: `from` holds one element, and `to` holds `repeats`, which is at least two.
+            unsafe {
+                let value = from.cast::<T>().read_unaligned();
+                match repeats {
+                    8.. => chunks::<T, 8>(to.cast(), value, repeats),
+                    4.. => chunks::<T, 4>(to.cast(), value, repeats),
+                    _ => chunks::<T, 2>(to.cast(), value, repeats),
+                }
+            }
+        }
+        // SAFETY: the type has the element's size.
+        unsafe {
+            match BYTES {
+                1 => fill::<u8>(to, from, repeats),
+                2 => fill::<u16>(to, from, repeats),
+                4 => fill::<u32>(to, from, repeats),
+                8 => fill::<u64>(to, from, repeats),
+                _ => fill::<[u64; 2]>(to, from, repeats),
+            }
+        }
+    }
+}
+
+/// Finishes a few rows of the source before it starts the next if `GATHERS`, else a few rows of the target.
+struct Transpose<S, const GATHERS: bool>(PhantomData<S>);
+
+impl<S: transpose::Square, const GATHERS: bool> Visit for Transpose<S, GATHERS> {
+    #[inline(always)]
+    unsafe fn visit(mover: &Mover, _: usize, to: *mut u8, from: *const u8) {
+        let (sources, targets) = (&mover.sources[..], &mover.targets[..]);
+        let (slow, fast) = if GATHERS { (sources.len(), targets.len()) } else { (targets.len(), sources.len()) };
+        // The last square on each side overlaps the one before.
+        for i in (0..slow.div_ceil(S::SIDE)).map(|i| (i * S::SIDE).min(slow - S::SIDE)) {
+            for j in (0..fast.div_ceil(S::SIDE)).map(|j| (j * S::SIDE).min(fast - S::SIDE)) {
+                let (row, column) = if GATHERS { (i, j) } else { (j, i) };
+                // SAFETY: both tables have at least `SIDE` entries, and the square lies within them.
+                unsafe {
+                    let (sources, targets) = (sources.as_ptr().add(row), targets.as_ptr().add(column));
+                    S::transpose(to.add(row * S::SIZE), targets, from.add(column * S::SIZE), sources);
+                }
+            }
+        }
+    }
+}
+
+struct Transposes {
+    isa: Isa,
+    gathers: bool,
+}
+
+impl transpose::User for Transposes {
+    type Output = Kernel;
+
+    fn with<S: transpose::Square>(self) -> Kernel {
+        if self.gathers {
+            self.isa.compiled::<Walk<Transpose<S, true>>, _, _, _, _>()
+        } else {
+            self.isa.compiled::<Walk<Transpose<S, false>>, _, _, _, _>()
+        }
+    }
+}

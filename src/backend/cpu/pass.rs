@@ -1,0 +1,236 @@
+//! Loops over dense runs of elements, one for each operator and dtype. Dispatch is paid once a run.
+
+use std::marker::PhantomData;
+use std::slice;
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use num_complex::{Complex32, Complex64};
+
+use super::isa::{Isa, Routine};
+use super::number::{Number, Stored, Truth, Wide};
+use crate::types::{Binary, DType, Reducer, Scalar, Unary};
+
+/// `pass(to, first, second, count)`. Each pointer is aligned for its dtype's scalar part and holds `count` elements.
+/// `to` may equal a source of the same dtype, but must not overlap it otherwise.
+pub(super) type Pass = unsafe fn(*mut u8, *const u8, *const u8, usize);
+
+/// One element of any dtype.
+pub(super) type Constant = [u64; 2];
+
+/// Evaluates `$body` with `$T` as the Rust type of a dtype. Arithmetic is never done in 16-bit floats.
+macro_rules! with_type {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        with_type!($dtype, $T => $body, f32, f32)
+    };
+    ($dtype:expr, $T:ident => $body:expr, $f16:ty, $bf16:ty) => {
+        with_type!(@ $dtype, $T => $body; Bool Truth, I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32,
+            U64 u64, F16 $f16, BF16 $bf16, F32 f32, F64 f64, C64 Complex32, C128 Complex64)
+    };
+    (@ $dtype:expr, $T:ident => $body:expr; $($name:ident $rust:ty),*) => {
+        match $dtype {$(DType::$name => {
+            type $T = $rust;
+            $body
+        })*}
+    };
+}
+
+/// A function of up to two elements.
+trait Operator {
+    type From: Copy;
+    type To: Copy;
+    /// Whether the second source is one element, and not a run.
+    const CONSTANT: bool = false;
+    fn apply(first: Self::From, second: Self::From) -> Self::To;
+}
+
+/// A loop for an operator of a few instructions.
+struct Vectorised<O>(PhantomData<O>);
+
+impl<O: Operator> Routine<*mut u8, *const u8, *const u8, usize> for Vectorised<O> {
+    #[inline(always)]
+    unsafe fn run(to: *mut u8, first: *const u8, second: *const u8, count: usize) {
+        const CHUNK: usize = 16;
+        let (to, first, second) = (to.cast::<O::To>(), first.cast::<O::From>(), second.cast::<O::From>());
+        // SAFETY: every index is below `count`, and a constant is read at 0 only.
+        unsafe {
+            let constant = second.read();
+            // Reading a whole chunk before writing it lets the compiler vectorise although the pointers may be equal.
+            for at in (0..count / CHUNK).map(|chunk| chunk * CHUNK) {
+                let x = first.add(at).cast::<[O::From; CHUNK]>().read();
+                let y = if O::CONSTANT { [constant; CHUNK] } else { second.add(at).cast::<[O::From; CHUNK]>().read() };
+                for lane in 0..CHUNK {
+                    to.add(at + lane).write(O::apply(x[lane], y[lane]));
+                }
+            }
+            for at in (0..count % CHUNK).map(|lane| count / CHUNK * CHUNK + lane) {
+                let y = if O::CONSTANT { constant } else { second.add(at).read() };
+                to.add(at).write(O::apply(first.add(at).read(), y));
+            }
+        }
+    }
+}
+
+/// A loop for an operator that is rare, or too long to gain by vectors.
+unsafe fn plain<O: Operator>(to: *mut u8, first: *const u8, second: *const u8, count: usize) {
+    let (to, first, second) = (to.cast::<O::To>(), first.cast::<O::From>(), second.cast::<O::From>());
+    for at in 0..count {
+        // SAFETY: the index is below `count`, and a constant is read at 0 only.
+        unsafe { to.add(at).write(O::apply(first.add(at).read(), second.add(if O::CONSTANT { 0 } else { at }).read())) }
+    }
+}
+
+/// The pass that applies `$body` to elements of `$T`: vectorised for an instruction set if one is given.
+macro_rules! pass {
+    (@operator $constant:literal, |$x:pat_param, $y:pat_param| $body:expr) => {
+        struct Local<N>(PhantomData<N>);
+        impl<N: Number> Operator for Local<N> {
+            type From = N;
+            type To = N;
+            const CONSTANT: bool = $constant;
+            #[inline(always)]
+            fn apply($x: N, $y: N) -> N {
+                $body
+            }
+        }
+    };
+    ($T:ty, $constant:literal, |$x:pat_param, $y:pat_param| $body:expr) => {{
+        pass!(@operator $constant, |$x, $y| $body);
+        plain::<Local<$T>> as Pass
+    }};
+    ($isa:ident, $T:ty, $constant:literal, |$x:pat_param, $y:pat_param| $body:expr) => {{
+        pass!(@operator $constant, |$x, $y| $body);
+        $isa.compiled::<Vectorised<Local<$T>>, _, _, _, _>()
+    }};
+}
+
+/// Signed and unsigned integers add and multiply alike, so they share loops.
+macro_rules! with_ring {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        with_type!(@ $dtype, $T => $body; Bool Truth, I8 u8, I16 u16, I32 u32, I64 u64, U8 u8, U16 u16, U32 u32,
+            U64 u64, F16 f32, BF16 f32, F32 f32, F64 f64, C64 Complex32, C128 Complex64)
+    };
+}
+
+pub(super) fn binary(isa: Isa, dtype: DType, binary: Binary) -> Pass {
+    match binary {
+        Binary::Add => with_ring!(dtype, T => pass!(isa, T, false, |x, y| x.add(y))),
+        Binary::Multiply => with_ring!(dtype, T => pass!(isa, T, false, |x, y| x.multiply(y))),
+        Binary::Subtract => with_ring!(dtype, T => pass!(isa, T, false, |x, y| x.subtract(y))),
+        Binary::Divide if dtype == DType::F32 => pass!(isa, f32, false, |x, y| x.divide(y)),
+        Binary::Divide if dtype == DType::F64 => pass!(isa, f64, false, |x, y| x.divide(y)),
+        Binary::Divide => with_type!(dtype, T => pass!(T, false, |x, y| x.divide(y))),
+        Binary::Min => with_type!(dtype, T => pass!(isa, T, false, |x, y| x.least(y))),
+        Binary::Max => with_type!(dtype, T => pass!(isa, T, false, |x, y| x.greatest(y))),
+    }
+}
+
+/// Merges two runs of partial results.
+pub(super) fn merge(isa: Isa, dtype: DType, reducer: Reducer) -> Pass {
+    match reducer {
+        Reducer::Sum => binary(isa, dtype, Binary::Add),
+        Reducer::Product => binary(isa, dtype, Binary::Multiply),
+        Reducer::Min => binary(isa, dtype, Binary::Min),
+        Reducer::Max => binary(isa, dtype, Binary::Max),
+        Reducer::LogSumExp => with_type!(dtype, T => pass!(T, false, |x, y| x.log_add_exp(y))),
+    }
+}
+
+/// Multiplies by the one element at `second`.
+pub(super) fn scale(isa: Isa, dtype: DType) -> Pass {
+    with_ring!(dtype, T => pass!(isa, T, true, |x, y| x.multiply(y)))
+}
+
+/// Its `second` must be its `first`.
+pub(super) fn unary(isa: Isa, dtype: DType, unary: Unary) -> Pass {
+    macro_rules! each {
+        ($($fast:ident: $($name:ident $rust:ty),*;)*) => {
+            match (unary, dtype) {
+                $($((Unary::$fast, DType::$name) => pass!(isa, $rust, true, |x, _| x.apply(Unary::$fast)),)*)*
+                (other, _) => with_type!(dtype, T => any_unary::<T>(other)),
+            }
+        };
+    }
+    each! {
+        Negate: F32 f32, F64 f64;
+        Abs: F32 f32, F64 f64;
+        Relu: F32 f32, F64 f64;
+        Sqrt: F32 f32, F64 f64;
+        Reciprocal: F32 f32, F64 f64;
+        Conjugate: C64 Complex32, C128 Complex64;
+    }
+}
+
+fn any_unary<T: Number>(unary: Unary) -> Pass {
+    /// One loop for all operators keeps the build short; a predictable branch is little beside a sine.
+    #[inline(never)]
+    unsafe fn each<T: Number>(to: *mut u8, from: *const u8, count: usize, unary: Unary) {
+        for at in 0..count {
+            // SAFETY: the index is below `count`.
+            unsafe { to.cast::<T>().add(at).write(from.cast::<T>().add(at).read().apply(unary)) }
+        }
+    }
+    macro_rules! select {
+        ($($name:ident)*) => {
+            // SAFETY: each closure is called as a `Pass`, whose contract is that of `each`.
+            match unary {$(Unary::$name => |to, from, _, count| unsafe { each::<T>(to, from, count, Unary::$name) },)*}
+        };
+    }
+    select!(Identity Negate Abs Sqrt Exp Log Sin Cos Tanh Sigmoid Relu Reciprocal Conjugate)
+}
+
+struct Conversion<F, T>(PhantomData<(F, T)>);
+
+impl<F: Stored, T: Stored> Operator for Conversion<F, T> {
+    type From = F;
+    type To = T;
+    const CONSTANT: bool = true;
+    #[inline(always)]
+    fn apply(value: F, _: F) -> T {
+        T::narrow(value.widen())
+    }
+}
+
+/// Its `second` must be its `first`, and `to` must overlap neither.
+pub(super) fn convert(isa: Isa, from: DType, to: DType) -> Pass {
+    match (from, to) {
+        // SAFETY: the closure is called as a `Pass`, with runs that do not overlap.
+        (DType::F16, DType::F32) => |to, from, _, count| unsafe {
+            let halves = slice::from_raw_parts(from.cast::<f16>(), count);
+            halves.convert_to_f32_slice(slice::from_raw_parts_mut(to.cast(), count));
+        },
+        // SAFETY: as above.
+        (DType::F32, DType::F16) => |to, from, _, count| unsafe {
+            let halves = slice::from_raw_parts_mut(to.cast::<f16>(), count);
+            halves.convert_from_f32_slice(slice::from_raw_parts(from.cast(), count));
+        },
+        (DType::BF16, DType::F32) => isa.compiled::<Vectorised<Conversion<bf16, f32>>, _, _, _, _>(),
+        (DType::F32, DType::BF16) => isa.compiled::<Vectorised<Conversion<f32, bf16>>, _, _, _, _>(),
+        _ => with_type!(from, F => with_type!(to, T => plain::<Conversion<F, T>> as Pass, f16, bf16), f16, bf16),
+    }
+}
+
+fn constant_of(value: Wide, dtype: DType) -> Constant {
+    let mut constant = Constant::default();
+    // SAFETY: a constant is as large and as aligned as any element.
+    with_type!(dtype, T => unsafe { constant.as_mut_ptr().cast::<T>().write(T::narrow(value)) });
+    constant
+}
+
+pub(super) fn constant(scalar: Scalar, dtype: DType) -> Constant {
+    let (re, im) = scalar.parts();
+    constant_of(if dtype.is_integer() { Wide::Unsigned(scalar.wrapped()) } else { Wide::Double(re, im) }, dtype)
+}
+
+/// The result of reducing nothing.
+pub(super) fn identity(reducer: Reducer, dtype: DType) -> Constant {
+    // Infinities saturate to an integer's bounds.
+    let value = match reducer {
+        Reducer::Sum => 0.0,
+        Reducer::Product => 1.0,
+        Reducer::Min => f64::INFINITY,
+        Reducer::Max | Reducer::LogSumExp if dtype == DType::Bool => 0.0,
+        Reducer::Max | Reducer::LogSumExp => f64::NEG_INFINITY,
+    };
+    constant_of(Wide::Double(value, 0.0), dtype)
+}

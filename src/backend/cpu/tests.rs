@@ -1,0 +1,252 @@
+//! Runs hand-built steps with every instruction set and every family against a plain loop.
+
+use fastrand::Rng;
+use half::{bf16, f16};
+use num_complex::Complex64;
+
+use super::*;
+use crate::backend::Binding;
+use crate::program::{Access, Epilogue, Input, Step};
+use crate::types::{Binary, DType, Precision, Reducer, Scalar, Strides, Unary};
+
+/// Elements that every dtype holds exactly, so that results can be compared for equality.
+struct Data {
+    dtype: DType,
+    values: Vec<Complex64>,
+    origin: usize,
+}
+
+fn encode(dtype: DType, value: Complex64) -> Vec<u8> {
+    let Complex64 { re, im } = value;
+    match dtype {
+        DType::Bool => vec![u8::from(re != 0.0)],
+        DType::F16 => f16::from_f64(re + 0.0).to_le_bytes().into(),
+        DType::BF16 => bf16::from_f64(re + 0.0).to_le_bytes().into(),
+        DType::F32 => (re as f32 + 0.0).to_le_bytes().into(),
+        DType::F64 => (re + 0.0).to_le_bytes().into(),
+        DType::C64 | DType::C128 => [re, im].iter().flat_map(|&x| encode(dtype.real(), x.into())).collect(),
+        _ => (re as i64).to_le_bytes()[..dtype.size()].into(),
+    }
+}
+
+/// Bytes with negative zeros made positive, since their sign depends on the order of a sum.
+fn normalised(dtype: DType, mut bytes: Vec<u8>) -> Vec<u8> {
+    if dtype.real().is_float() {
+        for part in bytes.chunks_mut(dtype.real().size()) {
+            if let [low @ .., high @ 0x80] = part
+                && low.iter().all(|&byte| byte == 0)
+            {
+                *high = 0;
+            }
+        }
+    }
+    bytes
+}
+
+impl Data {
+    fn new(rng: &mut Rng, extents: &[usize], access: &Access) -> Data {
+        let reach = |sign: isize| -> usize {
+            extents.iter().zip(&access.strides).map(|(e, s)| (e - 1) * (s * sign).max(0) as usize).sum()
+        };
+        let dtype = access.dtype;
+        let mut draw = || match dtype {
+            DType::Bool => f64::from(u8::from(rng.u8(..8) == 0)),
+            DType::U8 | DType::U16 | DType::U32 | DType::U64 => f64::from(rng.u8(..4)),
+            _ => f64::from(rng.i8(-3..4)),
+        };
+        let mut value = |_| Complex64::new(draw(), if dtype.is_complex() { draw() } else { 0.0 });
+        Data { dtype, values: (0..=reach(-1) + reach(1)).map(&mut value).collect(), origin: reach(-1) }
+    }
+
+    fn bytes(&self) -> Vec<u8> {
+        self.values.iter().flat_map(|&value| encode(self.dtype, value)).collect()
+    }
+}
+
+const SCALARS: [f64; 2] = [2.0, 3.0];
+
+fn index(data: &[Data], access: &Access, extents: &[usize], mut flat: usize) -> (usize, usize) {
+    let (Place::Argument(tensor) | Place::Temporary(tensor) | Place::Local(tensor)) = access.place;
+    let mut at = data[tensor].origin as isize;
+    for (extent, stride) in extents.iter().zip(&access.strides).rev() {
+        at += (flat % extent) as isize * stride;
+        flat /= extent;
+    }
+    (tensor, at as usize)
+}
+
+/// The plain loop.
+fn evaluate(step: &Step, data: &mut [Data]) {
+    let unary = |x: Complex64, unary| match unary {
+        Unary::Negate => -x,
+        Unary::Conjugate => x.conj(),
+        _ => x,
+    };
+    for output in 0..step.outputs() {
+        let load = |input: &Input, term: usize| {
+            let (tensor, at) = index(data, &input.access, &step.extents, output * step.terms() + term);
+            let x = data[tensor].values[at];
+            unary(if input.conjugate { x.conj() } else { x }, input.unary) * input.scale.map_or(1.0, |s| SCALARS[s])
+        };
+        let join = |x: Complex64, (y, join): (Complex64, &Binary)| if *join == Binary::Add { x + y } else { x * y };
+        let terms = (0..step.terms()).filter_map(|term| {
+            let mut values = step.inputs.iter().map(|input| load(input, term));
+            values.next().map(|first| values.zip(&step.joins).fold(first, join))
+        });
+        let total = match step.reducer {
+            Reducer::Max => terms.map(|x| x.re).fold(f64::MIN, f64::max).into(),
+            _ => terms.sum::<Complex64>(),
+        };
+        let Epilogue { alpha, addend, unary: last } = &step.epilogue;
+        let value = total * alpha.map_or(1.0, |s| SCALARS[s]) + addend.as_ref().map_or(0.0.into(), |c| load(c, 0));
+        let (tensor, at) = index(data, &step.output, &step.extents, output * step.terms());
+        data[tensor].values[at] = unary(value, *last);
+    }
+}
+
+fn cpu(isa: Isa, threads: usize) -> Cpu {
+    Cpu::new(isa, Threads::Own(Crew::new(threads)))
+}
+
+/// The bytes of the last argument after a run.
+fn run(cpu: &Cpu, group: &Group, arguments: &[(Vec<u8>, usize)]) -> Vec<u8> {
+    let buffers: Vec<_> = arguments.iter().map(|(bytes, _)| cpu.upload(bytes).unwrap()).collect();
+    let bindings: Vec<_> =
+        buffers.iter().zip(arguments).map(|(b, a)| Binding { memory: b.memory(), offset: a.1 }).collect();
+    let program = Program { groups: vec![group.clone()], ..Program::default() };
+    let mut result = vec![0; arguments.last().unwrap().0.len()];
+    // SAFETY: each buffer holds all that its strides reach.
+    unsafe {
+        cpu.compile(&program, CompileOptions::default()).unwrap().run(&bindings, &SCALARS.map(Scalar::from)).unwrap();
+        cpu.download(buffers.last().unwrap().memory(), 0, &mut result).unwrap();
+    }
+    result
+}
+
+fn access(tensor: usize, dtype: DType, strides: Strides) -> Access {
+    Access { place: Place::Argument(tensor), dtype, strides, aligned: false }
+}
+
+fn plain(access: Access) -> Input {
+    Input { access, conjugate: false, unary: Unary::Identity, scale: None }
+}
+
+/// A sum of products of tensors with these strides. The last is the output.
+fn product(dtype: DType, extents: &[usize], kept: usize, strides: &[&[isize]]) -> Step {
+    let mut accesses: Vec<_> = strides.iter().enumerate().map(|(t, &s)| access(t, dtype, s.into())).collect();
+    let output = accesses.pop().unwrap();
+    Step {
+        extents: extents.into(),
+        kept,
+        joins: accesses.iter().skip(1).map(|_| Binary::Multiply).collect(),
+        inputs: accesses.into_iter().map(plain).collect(),
+        reducer: Reducer::Sum,
+        compute: dtype.accumulator(),
+        precision: Precision::Full,
+        epilogue: Epilogue::default(),
+        output,
+    }
+}
+
+/// The axes in a random order, now and then with gaps or reversed.
+fn random_strides(rng: &mut Rng, extents: &[usize], has: impl Fn(usize) -> bool) -> Strides {
+    let mut order: Vec<_> = (0..extents.len()).filter(|&axis| has(axis)).collect();
+    rng.shuffle(&mut order);
+    let (mut strides, mut next, odd) = (Strides::from_elem(0, extents.len()), 1, rng.u8(..4) == 0);
+    for axis in order {
+        next += isize::from(odd && rng.bool());
+        strides[axis] = if odd && rng.bool() { -next } else { next };
+        next *= extents[axis] as isize;
+    }
+    strides
+}
+
+fn random_step(rng: &mut Rng, inputs: usize, most: usize) -> Step {
+    let common = [DType::F32, DType::F64, DType::C64, DType::C128];
+    let dtype = *rng.choice(if rng.clone().bool() { &common } else { DType::ALL }).unwrap();
+    let mut extents = Vec::new();
+    for _ in 0..rng.usize(..8) {
+        let limit = *rng.choice(&[3, 6, 20, 40, 100, 700]).unwrap();
+        let extent = if rng.u8(..4) == 0 { 1 << rng.u8(1..6) } else { rng.usize(2..limit) };
+        if extents.iter().product::<usize>() * extent <= most {
+            extents.push(extent);
+        }
+    }
+    rng.shuffle(&mut extents);
+    let kept = if inputs == 0 { extents.len() } else { rng.usize(..=extents.len()).max(rng.usize(..=extents.len())) };
+    let owners: Vec<_> =
+        (0..extents.len()).map(|a| if a < kept { rng.u8(..) } else { rng.u8(..) | rng.u8(..) | rng.u8(..) }).collect();
+    let mut strides: Vec<_> = (0..inputs)
+        .map(|t| {
+            random_strides(rng, &extents, |a| owners[a] >> t & 1 == 1 || t == 0 && owners[a] & 3 == 0 && owners[a] > 32)
+        })
+        .collect();
+    strides.push(random_strides(rng, &extents, |axis| axis < kept));
+    let mut step = product(dtype, &extents, kept, &strides.iter().map(|s| &s[..]).collect::<Vec<_>>());
+    for input in &mut step.inputs {
+        input.conjugate = dtype.is_complex() && rng.bool();
+    }
+    if dtype != DType::Bool && rng.u8(..3) == 0 {
+        for input in &mut step.inputs {
+            input.scale = rng.bool().then_some(0);
+            input.unary = if rng.bool() { Unary::Negate } else { Unary::Identity };
+            if !input.conjugate && rng.bool() {
+                input.access.dtype = *rng.choice(&[DType::I8, DType::U8, DType::Bool, DType::I64]).unwrap();
+            }
+        }
+        step.epilogue.alpha = rng.bool().then_some(0);
+        step.epilogue.addend = rng.bool().then(|| Input { scale: Some(1), ..plain(step.output.clone()) });
+        step.epilogue.unary = *rng.choice(&[Unary::Identity, Unary::Negate, Unary::Conjugate]).unwrap();
+        if inputs > 0 && dtype.is_float() && rng.u8(..4) == 0 {
+            step.reducer = Reducer::Max;
+            step.joins.iter_mut().for_each(|join| *join = Binary::Add);
+        }
+    }
+    step.canonical(0)
+}
+
+/// The arguments, and the bytes that the output must then have.
+fn expectation(rng: &mut Rng, step: &Step) -> (Vec<(Vec<u8>, usize)>, Vec<u8>) {
+    let accesses = step.inputs.iter().map(|input| &input.access).chain([&step.output]);
+    let mut data: Vec<_> = accesses.map(|access| Data::new(rng, &step.extents, access)).collect();
+    let arguments = data.iter().map(|data| (data.bytes(), data.origin)).collect();
+    evaluate(step, &mut data);
+    (arguments, data.last().unwrap().bytes())
+}
+
+#[test]
+fn random_steps_match_a_plain_loop() {
+    let devices: Vec<_> = Isa::available().into_iter().map(|isa| cpu(isa, 3)).collect();
+    for seed in 0..1200 {
+        let rng = &mut Rng::with_seed(seed);
+        let step =
+            random_step(rng, [1, 2, 1, 2, 3, 1, 0][seed as usize % 7], if seed % 8 == 0 { 100_000 } else { 5_000 });
+        let (arguments, want) = expectation(rng, &step);
+        for device in &devices {
+            let got = normalised(step.output.dtype, run(device, &Group::single(step.clone()), &arguments));
+            assert!(got == want, "seed {seed} on {:?}: {step:?}", device.isa);
+        }
+    }
+}
+
+#[test]
+fn long_sums_of_ones_are_exact() {
+    let one = (1f32.to_le_bytes().into(), 0);
+    let ones = (1f32.to_le_bytes().repeat(8000), 0);
+    let device = cpu(Isa::best(), 2);
+    let sum = product(DType::F32, &[20_000_000], 0, &[&[0], &[0]]);
+    assert_eq!(run(&device, &Group::single(sum), &[one.clone(), one.clone()]), 2e7f32.to_le_bytes());
+    let dot = product(DType::F32, &[4000, 5000], 0, &[&[0, 1], &[0, 1], &[0, 0]]);
+    assert_eq!(run(&device, &Group::single(dot), &[ones.clone(), ones.clone(), one]), 2e7f32.to_le_bytes());
+    let matrix = product(DType::F32, &[2, 2, 8000, 2500], 2, &[&[1, 0, 0, 2], &[0, 1, 0, 2], &[2, 1, 0, 0]]);
+    let result = run(&device, &Group::single(matrix), &[ones.clone(), ones, (vec![0; 16], 0)]);
+    assert_eq!(result, 2e7f32.to_le_bytes().repeat(4));
+}
+
+#[test]
+fn more_memory_than_the_machine_has_is_an_error() {
+    let device = cpu(Isa::best(), 1);
+    for bytes in [host::total_memory().saturating_add(1), usize::MAX] {
+        assert!(matches!(device.allocate(bytes), Err(Error::OutOfMemory { requested, .. }) if requested == bytes));
+    }
+}

@@ -1,0 +1,180 @@
+//! Cuts a set of axes into boxes, and finds each box in the tensors.
+
+use smallvec::SmallVec;
+
+use crate::program::{Access, Step};
+
+/// The most tensors in a step, with the addend and the output.
+pub(super) const TENSORS: usize = 8;
+
+/// A byte offset into each tensor of a step, in the order of [`Step::accesses`].
+pub(super) type Offsets = [isize; TENSORS];
+
+/// An axis of a step, and how much of it one box takes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cut {
+    pub axis: usize,
+    pub extent: usize,
+    pub block: usize,
+}
+
+/// Axes with their extents in one box, fastest first.
+pub(super) type Shape = SmallVec<[(usize, usize); 8]>;
+
+/// Axes cut into boxes, fastest first. A box at the end of an axis may be shorter; each combination of short sides is
+/// a *variant*, for which kernels prepare their own tables. Variant 0 is the full box.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Tiling {
+    pub cuts: SmallVec<[Cut; 6]>,
+}
+
+impl Cut {
+    pub fn count(&self) -> usize {
+        if self.block == 1 { self.extent } else { self.extent.div_ceil(self.block) }
+    }
+
+    fn is_ragged(&self) -> bool {
+        !self.extent.is_multiple_of(self.block)
+    }
+
+    /// Takes about `most` in a box: the blocks are even, and multiples of `unit` unless one covers the axis.
+    pub fn limit(&mut self, most: usize, unit: usize) {
+        let most = if most >= self.extent { self.extent } else { (most / unit * unit).max(unit) };
+        self.block = self.extent.div_ceil(self.extent.div_ceil(most)).next_multiple_of(unit).min(self.extent);
+    }
+}
+
+impl Tiling {
+    /// Boxes of one element.
+    pub fn new(step: &Step, axes: impl IntoIterator<Item = usize>) -> Tiling {
+        Tiling { cuts: axes.into_iter().map(|axis| Cut { axis, extent: step.extents[axis], block: 1 }).collect() }
+    }
+
+    /// Orders the axes by their strides in `access`, with those that it lacks last.
+    pub fn sort_by(&mut self, access: &Access) {
+        self.cuts.sort_by_key(|cut| access.strides[cut.axis].unsigned_abs().wrapping_sub(1));
+    }
+
+    /// Widens the box along its fastest axes, up to about `most` elements.
+    pub fn fill(&mut self, most: usize, unit: usize) {
+        let (mut volume, mut inner) = (self.volume(), 1);
+        for cut in &mut self.cuts {
+            let others = volume / cut.block;
+            if most / others > cut.block {
+                cut.limit(most / others, unit / gcd(unit, inner));
+                volume = others * cut.block;
+            }
+            if cut.block < cut.extent {
+                break;
+            }
+            inner *= cut.block;
+        }
+    }
+
+    /// The elements in a full box.
+    pub fn volume(&self) -> usize {
+        self.cuts.iter().map(|cut| cut.block).product()
+    }
+
+    /// The elements in all boxes.
+    pub fn total(&self) -> usize {
+        self.cuts.iter().fold(1, |n, cut| n.saturating_mul(cut.extent))
+    }
+
+    /// The number of boxes.
+    pub fn count(&self) -> usize {
+        self.cuts.iter().fold(1, |n, cut| n.saturating_mul(cut.count()))
+    }
+
+    /// The shape of the full box.
+    pub fn shape(&self) -> Shape {
+        self.cuts.iter().filter(|cut| cut.block > 1).map(|cut| (cut.axis, cut.block)).collect()
+    }
+
+    /// The shape of each variant.
+    pub fn variants(&self) -> Vec<Shape> {
+        let mut shapes = vec![self.shape()];
+        for (at, cut) in self.cuts.iter().filter(|cut| cut.block > 1).enumerate().filter(|(_, cut)| cut.is_ragged()) {
+            for mut shape in shapes.clone() {
+                shape[at].1 = cut.extent % cut.block;
+                shapes.push(shape);
+            }
+        }
+        shapes
+    }
+}
+
+pub(super) fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+pub(super) fn volume(shape: &[(usize, usize)]) -> usize {
+    shape.iter().map(|&(_, extent)| extent).product()
+}
+
+/// How many elements of a box lie side by side in `access`, in whatever order.
+pub(super) fn run_length(shape: &[(usize, usize)], access: &Access) -> usize {
+    let mut run = 1;
+    while let Some(&(_, extent)) = shape.iter().find(|&&(a, e)| e > 1 && access.strides[a].unsigned_abs() == run) {
+        run *= extent;
+    }
+    run
+}
+
+/// How many of a box's first elements lie side by side in `access`, in the box's order.
+pub(super) fn leading_run(shape: &[(usize, usize)], access: &Access) -> usize {
+    let mut run = 1;
+    for &(axis, extent) in shape.iter().filter(|&&(_, extent)| extent > 1) {
+        if access.strides[axis] != run as isize {
+            break;
+        }
+        run *= extent;
+    }
+    run
+}
+
+struct Loop {
+    count: usize,
+    /// What the last box adds to the variant.
+    edge: usize,
+    steps: Offsets,
+}
+
+/// A tiling, ready to be walked.
+pub(super) struct Grid {
+    loops: Vec<Loop>,
+    pub count: usize,
+}
+
+impl Grid {
+    pub fn new(step: &Step, tiling: &Tiling) -> Grid {
+        let (mut loops, mut variants) = (Vec::new(), 1);
+        for cut in tiling.cuts.iter().filter(|cut| cut.block < cut.extent) {
+            let mut steps = Offsets::default();
+            for (bytes, access) in steps.iter_mut().zip(step.accesses()) {
+                *bytes = access.strides[cut.axis] * (cut.block * access.dtype.size()) as isize;
+            }
+            let edge = if cut.is_ragged() { variants } else { 0 };
+            variants += edge;
+            loops.push(Loop { count: cut.count(), edge, steps });
+        }
+        Grid { loops, count: tiling.count() }
+    }
+
+    /// The offsets of box `index`, counted from `origin`, and its variant.
+    #[inline]
+    pub fn locate(&self, mut index: usize, mut origin: Offsets) -> (Offsets, usize) {
+        let mut variant = 0;
+        for Loop { count, edge, steps } in &self.loops {
+            let at;
+            (index, at) = if index < *count { (0, index) } else { (index / count, index % count) };
+            if at + 1 == *count {
+                variant += edge;
+            }
+            for (offset, step) in origin.iter_mut().zip(steps) {
+                *offset += step * at as isize;
+            }
+        }
+        (origin, variant)
+    }
+}
