@@ -1,0 +1,13 @@
+//! What the engine is held against: an oracle that shares no code with it, and random cases. The fuzz targets use this
+//! module too, so it depends on nothing else in the suite.
+
+mod array;
+mod case;
+mod dice;
+mod network;
+mod oracle;
+
+pub use array::{Array, Fill, Value};
+pub use case::Case;
+pub use dice::Dice;
+pub use oracle::Oracle;
