@@ -18,8 +18,13 @@ fn ones(shape: &[usize]) -> Tensor {
     Tensor::from_vec(vec![1.0f32; shape.iter().product()], shape).unwrap()
 }
 
+/// Ones that share their storage with no other tensor.
+fn ones_on(device: &Device, shape: &[usize]) -> Tensor {
+    ones(shape).to(device).unwrap()
+}
+
 fn product(device: &Device) -> (Plan, Tensor, Tensor) {
-    let (a, b) = (ones(&[2, 3]).to(device).unwrap(), ones(&[3, 2]).to(device).unwrap());
+    let (a, b) = (ones_on(device, &[2, 3]), ones_on(device, &[3, 2]));
     (Einsum::parse("ij,jk->ik").unwrap().plan(&[a.desc(), b.desc()], device).unwrap(), a, b)
 }
 
@@ -85,7 +90,7 @@ fn ranks_and_extents_that_do_not_fit() {
 fn calls_that_differ_from_the_plan_leave_the_output_alone() {
     for device in devices() {
         let (plan, a, b) = product(&device);
-        let mut out = ones(&[2, 2]).to(&device).unwrap();
+        let mut out = ones_on(&device, &[2, 2]);
         refused!(contract("ij,jk", &[&a]), Error::InputCount { expected: 2, actual: 1, .. });
         refused!(contract("", &[]), Error::InputCount { expected: 1, actual: 0, .. });
         refused!(plan.run_into(&[&a, &b, &b], &mut out), Error::InputCount { expected: 2, actual: 3, .. });
@@ -100,7 +105,7 @@ fn calls_that_differ_from_the_plan_leave_the_output_alone() {
         );
         let integers = Tensor::from_vec(vec![1; 6], &[2, 3]).unwrap().to(&device).unwrap();
         refused!(plan.run_into(&[&integers, &b], &mut out), Error::OperandMismatch { operand: 0, .. });
-        refused!(plan.run_into(&[&a, &b], &mut ones(&[4]).to(&device).unwrap()), Error::OutputMismatch { .. });
+        refused!(plan.run_into(&[&a, &b], &mut ones_on(&device, &[4])), Error::OutputMismatch { .. });
         refused!(contract_into("ij,jk->ij", &[&a, &b], 1, 0, &mut out), Error::OutputMismatch { .. });
         let complex = einfold::Scalar::complex(0.0, 1.0);
         refused!(
@@ -170,7 +175,7 @@ fn outputs_that_are_shared_or_overlap() {
         drop(twin);
         plan.run_into(&[&a, &b], &mut out).unwrap();
 
-        let mut repeated = ones(&[2]).to(&device).unwrap().broadcast(&[2, 2]).unwrap();
+        let mut repeated = ones_on(&device, &[2]).broadcast(&[2, 2]).unwrap();
         refused!(plan.run_into(&[&a, &b], &mut repeated), Error::OutputOverlapsItself { strides, .. } if *strides == [0, 1]);
         let sliding = ResultLayout::Like(TensorDesc::strided(&[2, 2], &[1, 1], DType::F32).unwrap());
         let einsum = Einsum::parse("ij,jk").unwrap().result_layout(sliding);
@@ -190,7 +195,7 @@ fn an_absent_device_says_why_and_what_to_do() {
 #[test]
 fn a_result_too_large_for_memory_is_an_error_and_the_next_call_works() {
     for device in devices() {
-        let long = ones(&[1 << 16]).to(&device).unwrap();
+        let long = ones_on(&device, &[1 << 16]);
         refused!(contract("i,j,k", &[&long, &long, &long]), Error::OutOfMemory { requested, .. } if *requested >= 1 << 50);
         refused!(Tensor::zeros(&[1 << 45], DType::F32, &device), Error::OutOfMemory { .. });
         assert_eq!(contract("i,i", &[&long, &long]).unwrap().to_vec::<f32>().unwrap(), [65536.0]);

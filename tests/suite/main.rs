@@ -2,9 +2,15 @@
 //! variables that it reads.
 
 mod devices;
+#[cfg(feature = "cli")]
+mod program;
 mod reference;
 
 mod api;
+#[cfg(feature = "cli")]
+mod cli;
 mod errors;
+#[cfg(feature = "cli")]
+mod files;
 mod grammar;
 mod properties;

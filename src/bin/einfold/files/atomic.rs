@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use tempfile::TempPath;
+
 use crate::failure::{Failure, Outcome};
 
 /// Checks that `path` names a place for a file.
@@ -26,16 +28,36 @@ pub fn write_whole(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result
         }
         // A symbolic link keeps pointing at the result.
         let target = fs::canonicalize(path).unwrap_or_else(|_| PathBuf::from(path));
-        let create = |path: &Path| File::create_new(path);
-        let mut temporary = tempfile::Builder::new().prefix(".einfold-").make_in(folder(&target), create)?;
-        if let Some(existing) = existing {
-            temporary.as_file().set_permissions(existing.permissions())?;
-        }
-        write(temporary.as_file_mut())?;
-        temporary.as_file().sync_all()?;
-        temporary.persist(target).map(drop).map_err(|failure| failure.error)
+        let fill = |file: &mut File| {
+            existing.map_or(Ok(()), |existing| file.set_permissions(existing.permissions()))?;
+            write(file)?;
+            file.sync_all()
+        };
+        temporary(folder(&target), fill)?.persist(&target).map_err(|failure| failure.error)
     };
     replace().map_err(|error| Failure::Other(format!("cannot write {}: {error}", path.display())))
+}
+
+/// A hidden file in `folder` that `fill` has written. Where it can, it gets a name only once it is whole, so that a kill
+/// leaves nothing behind.
+fn temporary(folder: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<TempPath> {
+    let mut names = tempfile::Builder::new();
+    names.prefix(".einfold-");
+    #[cfg(target_os = "linux")]
+    if Path::new("/proc/self/fd").is_dir() {
+        use std::os::fd::AsRawFd;
+
+        use rustix::fs::{AtFlags, CWD, OFlags, linkat, open};
+        if let Ok(nameless) = open(folder, OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC, 0o666.into()) {
+            let (link, mut file) = (format!("/proc/self/fd/{}", nameless.as_raw_fd()), File::from(nameless));
+            fill(&mut file)?;
+            let name = |path: &Path| Ok(linkat(CWD, &link, CWD, path, AtFlags::SYMLINK_FOLLOW)?);
+            return Ok(names.make_in(folder, name)?.into_temp_path());
+        }
+    }
+    let mut file = names.make_in(folder, |path| File::create_new(path))?;
+    fill(file.as_file_mut())?;
+    Ok(file.into_temp_path())
 }
 
 fn folder(path: &Path) -> &Path {

@@ -1,10 +1,11 @@
 //! The `.safetensors` format: a length, a JSON header, and the elements. Only the chosen member is read.
 
-use std::collections::BTreeMap;
+use std::fmt;
 use std::io::{Read, Seek, SeekFrom};
 
 use einfold::{DType, Tensor, TensorDesc};
-use serde::{Deserialize, Serialize};
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{choose_member, elements, unreadable};
 use crate::failure::{Failure, Outcome};
@@ -20,6 +21,30 @@ struct Member {
     data_offsets: [u64; 2],
 }
 
+/// Reads a header's names and members without building a tree of it, which would take sixteen times its size.
+struct Members;
+
+impl<'de> Visitor<'de> for Members {
+    type Value = (Vec<String>, Vec<Member>);
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a map of tensors")
+    }
+
+    fn visit_map<Map: MapAccess<'de>>(self, mut map: Map) -> Result<Self::Value, Map::Error> {
+        let (mut names, mut members) = (Vec::new(), Vec::new());
+        while let Some(name) = map.next_key::<String>()? {
+            if name == "__metadata__" {
+                map.next_value::<IgnoredAny>()?;
+            } else {
+                names.push(name);
+                members.push(map.next_value()?);
+            }
+        }
+        Ok((names, members))
+    }
+}
+
 /// Reads one tensor of `source`, which has `length` bytes.
 pub fn read(mut source: impl Read + Seek, length: u64, member: Option<&str>) -> Outcome<Tensor> {
     let mut size = [0; 8];
@@ -31,15 +56,14 @@ pub fn read(mut source: impl Read + Seek, length: u64, member: Option<&str>) -> 
     let mut text = vec![0; size as usize];
     source.read_exact(&mut text).map_err(unreadable)?;
     let damaged = |error| Failure::bad_input(format!("its .safetensors header is damaged: {error}"));
-    let mut members: BTreeMap<String, serde_json::Value> = serde_json::from_slice(&text).map_err(damaged)?;
-    members.remove("__metadata__");
-    let names: Vec<String> = members.keys().cloned().collect();
-    let name = &names[choose_member(&names, member)?];
-    let Member { dtype, shape, data_offsets: [start, end] } = Member::deserialize(&members[name]).map_err(damaged)?;
+    let mut json = serde_json::Deserializer::from_slice(&text);
+    let (names, members) = json.deserialize_map(Members).and_then(|all| json.end().map(|()| all)).map_err(damaged)?;
+    let chosen = choose_member(&names, member)?;
+    let (name, &Member { ref dtype, ref shape, data_offsets: [start, end] }) = (&names[chosen], &members[chosen]);
     let mut read = || {
-        let known = DType::ALL.iter().copied().find(|&known| code(known).is_some_and(|code| code == dtype));
+        let known = DType::ALL.iter().copied().find(|&known| code(known).is_some_and(|code| code == *dtype));
         let dtype = known.ok_or_else(|| Failure::bad_input(format!("its dtype {dtype:?} is not supported")))?;
-        let desc = TensorDesc::new(&shape, dtype)?;
+        let desc = TensorDesc::new(shape, dtype)?;
         if end.checked_sub(start) != Some((desc.len() * dtype.size()) as u64) {
             return Err(Failure::bad_input(format!("{desc} does not fill its bytes {start} to {end}")));
         }
