@@ -10,6 +10,8 @@ mod plan;
 mod tensor;
 mod transfer;
 mod view;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 pub use contract::{contract, contract_into};
 pub use device::Device;

@@ -4,6 +4,8 @@ pub(crate) mod cpu;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod gpu;
 mod host;
+#[cfg(feature = "wgpu")]
+pub(crate) mod wgpu;
 
 use std::any::Any;
 

@@ -216,7 +216,7 @@ impl<'b> Expr<'b> {
     }
 
     /// The two sides, if this is an integer plus a constant.
-    fn offset(self) -> Option<(Expr<'b>, Expr<'b>)> {
+    pub(super) fn offset(self) -> Option<(Expr<'b>, Expr<'b>)> {
         let Node::Apply(Op::Add, sides) = self.node() else { return None };
         let (base, constant) = (Expr { id: sides[0], ..self }, Expr { id: sides[1], ..self });
         constant.constant().map(|_| (base, constant))

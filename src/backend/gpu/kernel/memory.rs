@@ -105,7 +105,10 @@ impl<'b> Memory<'b> {
         debug_assert!(count.is_power_of_two());
         let each = count.min(16 / self.dtype.size());
         let bytes = each * self.dtype.size();
-        (0..count).step_by(each).map(move |first| Transfer { space: self.space, index: (index + first).id, bytes })
+        let split = index.offset().and_then(|(base, constant)| Some((base, constant.constant()?)));
+        let (base, offset) = split.filter(|(_, offset)| offset % each as i64 == 0).unwrap_or((index, 0));
+        let offsets = (offset..offset + count as i64).step_by(each);
+        offsets.map(move |offset| Transfer { space: self.space, index: base.id, offset, bytes })
     }
 }
 

@@ -113,8 +113,9 @@ pub(crate) enum Space {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Transfer {
     pub space: Space,
-    /// Of the first element, from the origin.
+    /// The first element lies `index + offset` from the origin. Both are multiples of the number of elements.
     pub index: Id,
+    pub offset: i64,
     pub bytes: usize,
 }
 

@@ -109,6 +109,7 @@ impl Cuda<'_> {
     /// The vector's type and a pointer to it.
     fn pointer(&self, transfer: &Transfer, index: &str) -> (&'static str, String) {
         let ty = vector(self.kernel.dtype(transfer.space), transfer.bytes);
+        let index = if transfer.offset == 0 { index.into() } else { format!("{index} + {}", transfer.offset) };
         match transfer.space {
             Space::Global(number) => (ty, format!("({ty}*)(g{number} + {index})")),
             Space::Workgroup(number) => (ty, format!("({ty}*)(s{number} + {index})")),

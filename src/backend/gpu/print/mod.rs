@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+#[cfg(feature = "wgpu")]
+pub(crate) mod wgsl;
 
 use super::kernel::{Id, Kernel, Node, Op, Statement, Transfer, Ty};
 

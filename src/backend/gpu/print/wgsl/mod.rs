@@ -1,0 +1,164 @@
+//! WGSL, with 32-bit indices.
+//!
+//! Binding 0 is a uniform buffer of words: the number of blocks, the origin of each buffer in elements from the start
+//! of its binding, and then the parameters, low word first. The buffers follow as bindings 1, 2, and so on. Blocks are
+//! numbered row by row over a two-dimensional grid, and those past the count return at once.
+
+mod library;
+mod storage;
+
+use self::library::Library;
+use self::storage::Storage;
+use super::Dialect;
+use crate::backend::gpu::kernel::{Kernel, Op, Space, Transfer, Ty};
+
+/// The size of the kernel's uniform buffer, in words.
+pub(crate) fn uniform_words(kernel: &Kernel) -> usize {
+    let parameters: usize = kernel.parameters.iter().map(|ty| ty.size() / 4).sum();
+    (1 + kernel.buffers.len() + parameters).next_multiple_of(4)
+}
+
+/// The whole module. `has_int64` says whether it may use 64-bit integers for its own ends.
+pub(crate) fn source(kernel: &Kernel, has_int64: bool) -> String {
+    let storage = Storage::new(kernel);
+    let mut dialect = Wgsl { storage, library: Library::new(has_int64), floats: Vec::new() };
+    let body = super::body(kernel, &mut dialect);
+    let mut text = String::new();
+    if kernel.nodes.iter().any(|&(ty, _)| ty == Ty::F64) {
+        text += "enable wgpu_f64;\n";
+    }
+    text += &format!("@group(0) @binding(0) var<uniform> words: array<vec4<u32>, {}>;\n", uniform_words(kernel) / 4);
+    text += &dialect.storage.declarations();
+
+    let mut words = (0..).map(|word: usize| format!("words[{}].{}", word / 4, ["x", "y", "z", "w"][word % 4]));
+    let mut word = || words.next().unwrap_or_default();
+    let mut head = format!("  if (u32(block) >= {}) {{ return; }}\n", word());
+    for buffer in 0..kernel.buffers.len() {
+        head += &format!("  let o{buffer} = i32({});\n", word());
+    }
+    for (number, &ty) in kernel.parameters.iter().enumerate() {
+        let value = match ty {
+            Ty::F64 => format!("{}({}, {})", dialect.library.function("from_words", ty), word(), word()),
+            Ty::I64 | Ty::U64 => format!("{}(u64({}) | (u64({}) << 32u))", name(ty), word(), word()),
+            _ => format!("bitcast<{}>({})", name(ty), word()),
+        };
+        head += &format!("  let p{number} = {value};\n");
+    }
+    for (number, value) in dialect.floats.iter().enumerate() {
+        head += &format!("  let k{number} = {value};\n");
+    }
+    text += &dialect.library.text();
+    text += &format!(
+        "\n@compute @workgroup_size({})\nfn {}(\n  @builtin(local_invocation_index) lane: u32,\n  \
+         @builtin(workgroup_id) group: vec3<u32>,\n  @builtin(num_workgroups) grid: vec3<u32>,\n) {{\n  \
+         let thread = i32(lane);\n  let block = i32(group.y * grid.x + group.x);\n",
+        kernel.threads,
+        entry_point(kernel)
+    );
+    text + &head + &body + "}\n"
+}
+
+/// The suffix keeps a family's name clear of the language's reserved words.
+fn entry_point(kernel: &Kernel) -> String {
+    format!("{}_kernel", kernel.name)
+}
+
+fn name(ty: Ty) -> &'static str {
+    match ty {
+        Ty::Bool => "bool",
+        Ty::I32 => "i32",
+        Ty::U32 => "u32",
+        Ty::I64 => "i64",
+        Ty::U64 => "u64",
+        Ty::F32 => "f32",
+        Ty::F64 => "f64",
+    }
+}
+
+struct Wgsl<'a> {
+    storage: Storage<'a>,
+    library: Library,
+    /// Float constants get names: an infinite result of constants alone would be an error in the shader.
+    floats: Vec<String>,
+}
+
+impl Dialect for Wgsl<'_> {
+    fn constant(&mut self, ty: Ty, bits: u64) -> String {
+        let float = f64::from_bits(bits);
+        let value = match ty {
+            Ty::Bool => return (bits != 0).to_string(),
+            Ty::I32 if (bits as i64) >= 0 => return format!("{bits}i"),
+            Ty::I32 | Ty::I64 => return format!("{}({})", name(ty), bits as i64),
+            Ty::U32 => return format!("{bits}u"),
+            Ty::U64 => return format!("{bits}lu"),
+            _ if float.is_finite() => format!("{}({float:?})", name(ty)),
+            _ => format!("{}({:#x}u)", self.library.function("from_bits", ty), (float as f32).to_bits()),
+        };
+        self.floats.push(value);
+        format!("k{}", self.floats.len() - 1)
+    }
+
+    fn apply(&mut self, op: Op, ty: Ty, from: Ty, operands: &[&str]) -> String {
+        let mut library = |function| self.library.function(function, from);
+        let function = match op {
+            Op::ShiftLeft | Op::ShiftRight => {
+                let symbol = if op == Op::ShiftLeft { "<<" } else { ">>" };
+                let count = if from == Ty::U32 { operands[1].into() } else { format!("u32({})", operands[1]) };
+                return format!("({} {symbol} {count})", operands[0]);
+            }
+            Op::Select => return format!("select({}, {}, {})", operands[2], operands[1], operands[0]),
+            Op::Cast => name(ty).into(),
+            Op::Bitcast => format!("bitcast<{}>", name(ty)),
+            Op::MultiplyAdd => "fma".into(),
+            Op::Min => "min".into(),
+            Op::Max => "max".into(),
+            Op::Abs => "abs".into(),
+            Op::Sqrt => "sqrt".into(),
+            Op::FromHalf => return format!("unpack2x16float({}).x", operands[0]),
+            Op::Exp if ty == Ty::F32 => "exp".into(),
+            Op::MultiplyHigh => library("high"),
+            Op::IsNan => library("is_nan"),
+            Op::ToHalves => library("to_halves"),
+            Op::ToBrains => library("to_brains"),
+            Op::Exp => library("exp"),
+            Op::Log => library("log"),
+            Op::Sin => return format!("{}({}, 0)", library("sine"), operands[0]),
+            Op::Cos => return format!("{}({}, 1)", library("sine"), operands[0]),
+            Op::Tanh => library("tanh"),
+            Op::Atan2 => library("atan2"),
+            _ => unreachable!("{op:?} is a symbol"),
+        };
+        format!("{function}({})", operands.join(", "))
+    }
+
+    fn shuffle_xor(&mut self, ty: Ty, value: &str, mask: usize) -> String {
+        if matches!(ty, Ty::I64 | Ty::U64) {
+            return format!("{}({}(u64({value}), {mask}u))", name(ty), self.library.function("shuffle", Ty::U64));
+        }
+        format!("subgroupShuffleXor({value}, {mask}u)")
+    }
+
+    fn define(&self, mutable: bool, _: Ty, name: &str, value: &str) -> String {
+        format!("{} {name} = {value};", if mutable { "var" } else { "let" })
+    }
+
+    fn load(&mut self, name: &str, transfer: &Transfer, index: &str, guard: Option<&str>) -> String {
+        let (ty, value) = self.storage.load(transfer, index);
+        match guard {
+            Some(guard) => format!("var {name} = {ty}();\nif ({guard}) {{ {name} = {value}; }}"),
+            None => format!("let {name} = {value};"),
+        }
+    }
+
+    fn store(&mut self, transfer: &Transfer, index: &str, lanes: &[&str]) -> String {
+        self.storage.store(transfer, index, lanes)
+    }
+
+    fn unroll(&self, _: usize) -> Option<String> {
+        None
+    }
+
+    fn barrier(&self) -> &'static str {
+        "workgroupBarrier();"
+    }
+}

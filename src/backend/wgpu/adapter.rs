@@ -1,0 +1,185 @@
+//! Finds adapters, opens them, and describes a device as plain data.
+
+use std::sync::{Arc, LazyLock};
+
+use wgpu::{DeviceType, Features};
+
+use super::cut::Bounds;
+use super::{Context, Wgpu};
+use crate::backend::gpu::Limits;
+use crate::backend::{Backend, Capabilities};
+use crate::error::{Error, Result};
+use crate::types::DType;
+
+/// The optional features that kernels use, and how they are listed.
+const FEATURES: [(Features, &str); 3] =
+    [(Features::SHADER_F64, "f64"), (Features::SHADER_INT64, "i64"), (Features::SUBGROUP, "subgroups")];
+
+/// Kernels are written for blocks of up to this many threads, which is WebGPU's default limit.
+const THREADS: u32 = 256;
+
+/// Every adapter that can run the kernels, the most capable first. wgpu's own environment variables apply.
+static ADAPTERS: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
+    let flags = wgpu::InstanceFlags::empty();
+    let descriptor = wgpu::InstanceDescriptor { flags, ..wgpu::InstanceDescriptor::new_without_display_handle() };
+    let instance = wgpu::Instance::new(descriptor.with_env());
+    let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
+    adapters.retain(|adapter| shortfall(&adapter.limits()).is_none());
+    adapters.sort_by_key(|adapter| match adapter.get_info().device_type {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu => 1,
+        DeviceType::VirtualGpu | DeviceType::Other => 2,
+        DeviceType::Cpu => 3,
+    });
+    adapters
+});
+
+/// Whether adapter 0 is a GPU, and not a program that imitates one.
+pub(crate) fn has_hardware() -> bool {
+    ADAPTERS.first().is_some_and(|adapter| adapter.get_info().device_type != DeviceType::Cpu)
+}
+
+/// Opens an adapter with all its limits.
+pub(crate) fn open(index: usize) -> Result<Arc<dyn Backend>> {
+    let adapter = ADAPTERS.get(index).ok_or_else(|| match ADAPTERS.len() {
+        0 => unavailable("no adapter was found".into(), "Install your GPU's Vulkan, Metal or DX12 driver"),
+        count => unavailable(format!("there is no adapter {index}, only {count}"), "`einfold devices` lists them"),
+    })?;
+    let descriptor = wgpu::DeviceDescriptor {
+        label: Some("einfold"),
+        required_features: FEATURES.iter().fold(Features::empty(), |all, &(feature, _)| all | feature)
+            & adapter.features(),
+        required_limits: adapter.limits(),
+        ..Default::default()
+    };
+    let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
+        .map_err(|error| unavailable(error.to_string(), "Update the GPU's driver"))?;
+    Ok(Arc::new(Wgpu::new(format!("wgpu:{index}"), device, queue)?))
+}
+
+fn unavailable(reason: String, remedy: &str) -> Error {
+    Error::BackendUnavailable { backend: "wgpu", reason, remedy: remedy.into() }
+}
+
+/// The first limit that is too low for the kernels.
+fn shortfall(limits: &wgpu::Limits) -> Option<String> {
+    let needs = [
+        ("max_compute_invocations_per_workgroup", limits.max_compute_invocations_per_workgroup, THREADS),
+        ("max_compute_workgroup_size_x", limits.max_compute_workgroup_size_x, THREADS),
+        ("max_compute_workgroup_storage_size", limits.max_compute_workgroup_storage_size, 16_352),
+        ("max_compute_workgroups_per_dimension", limits.max_compute_workgroups_per_dimension, 16),
+        ("max_storage_buffers_per_shader_stage", limits.max_storage_buffers_per_shader_stage, 6),
+        ("max_storage_buffer_binding_size", limits.max_storage_buffer_binding_size.min(1 << 31) as u32, 1 << 14),
+    ];
+    let (name, has, needs) = needs.into_iter().find(|(_, has, needs)| has < needs)?;
+    Some(format!("the device's {name} is {has}, but kernels need {needs}"))
+}
+
+impl Wgpu {
+    /// The backend on a device, within the limits and the features that it was opened with.
+    pub fn new(name: String, device: wgpu::Device, queue: wgpu::Queue) -> Result<Wgpu> {
+        let (info, features, given) = (device.adapter_info(), device.features(), device.limits());
+        if let Some(reason) = shortfall(&given) {
+            return Err(unavailable(reason, "Request at least `wgpu::Limits::default()`"));
+        }
+        let lacks = |feature: Features, name: &str, dtypes: [DType; 2]| {
+            let dtypes = dtypes.into_iter().filter(|_| !features.contains(feature));
+            dtypes.map(|dtype| (dtype, format!("the wgpu feature {name}"))).collect::<Vec<_>>()
+        };
+        let mut unsupported = lacks(Features::SHADER_F64, "SHADER_F64", [DType::F64, DType::C128]);
+        unsupported.extend(lacks(Features::SHADER_INT64, "SHADER_INT64", [DType::I64, DType::U64]));
+        let capabilities = Capabilities {
+            name,
+            description: describe(&info, features, &given),
+            total_memory: heap_size(&device).unwrap_or(given.max_buffer_size.clamp(1 << 31, 1 << 34)) as usize,
+            is_host: false,
+            needs_alignment: true,
+            unsupported,
+        };
+        let (limits, bounds) = (limits(&info, features, &given), bounds(&info, &given));
+        Ok(Wgpu(Arc::new(Context::new(device, queue, capabilities, limits, bounds))))
+    }
+}
+
+/// wgpu reports no speeds, so each kind of adapter is modelled as a fast one of its kind: work that fills a large GPU
+/// also fills a small one.
+fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) -> Limits {
+    let (multiprocessors, bandwidth, flops_32) = match info.device_type {
+        DeviceType::DiscreteGpu => (132, 2e12, 50e12),
+        DeviceType::Cpu => (8, 2e10, 2e11),
+        _ => (32, 2e11, 5e12),
+    };
+    let fixed = features.contains(Features::SUBGROUP) && info.subgroup_min_size == info.subgroup_max_size;
+    let workgroup_memory = given.max_compute_workgroup_storage_size as usize;
+    Limits {
+        workgroup_memory,
+        multiprocessor_memory: 4 * workgroup_memory,
+        threads: given.max_compute_invocations_per_workgroup.min(given.max_compute_workgroup_size_x) as usize,
+        subgroup: fixed.then_some(info.subgroup_min_size as usize),
+        multiprocessors,
+        bandwidth,
+        flops_32,
+        flops_64: flops_32 / 4.0,
+        launch_seconds: 8e-6,
+        wide_indices: false,
+        buffers: given.max_storage_buffers_per_shader_stage as usize,
+        narrow_stores: false,
+    }
+}
+
+fn bounds(info: &wgpu::AdapterInfo, given: &wgpu::Limits) -> Bounds {
+    let software = info.device_type == DeviceType::Cpu;
+    let binding = given.max_storage_buffer_binding_size.min(given.max_buffer_size).min((1 << 31) - (1 << 26));
+    Bounds {
+        binding: binding as usize / 16 * 16,
+        alignment: (given.min_storage_buffer_offset_alignment as usize).max(16),
+        // Desktops reset a GPU after about two seconds, and a slow one takes fifty times the modelled time.
+        seconds: if software { 1.0 } else { 0.03 },
+        // Mesa's software driver silently ends a thread's loops after 65,535 turns in all.
+        terms: if software { 1 << 14 } else { 1 << 30 },
+    }
+}
+
+fn describe(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) -> String {
+    let kind = match info.device_type {
+        DeviceType::DiscreteGpu => "discrete",
+        DeviceType::IntegratedGpu => "integrated",
+        DeviceType::Cpu => "software",
+        DeviceType::VirtualGpu | DeviceType::Other => "other",
+    };
+    let mut text = format!(
+        "{} ({}, {kind}); bindings of {} MiB, {} KiB of workgroup memory, {} threads",
+        info.name,
+        info.backend,
+        given.max_storage_buffer_binding_size >> 20,
+        given.max_compute_workgroup_storage_size >> 10,
+        given.max_compute_invocations_per_workgroup,
+    );
+    for (feature, name) in FEATURES.into_iter().filter(|&(feature, _)| features.contains(feature)) {
+        text += &match (feature == Features::SUBGROUP, info.subgroup_min_size, info.subgroup_max_size) {
+            (true, least, most) if least == most => format!(", {name} of {least}"),
+            (true, least, most) => format!(", {name} of {least} to {most}"),
+            _ => format!(", {name}"),
+        };
+    }
+    text
+}
+
+/// The largest heap of device memory, which only Vulkan tells.
+#[cfg(any(windows, target_os = "linux"))]
+fn heap_size(device: &wgpu::Device) -> Option<u64> {
+    /// `VK_MEMORY_HEAP_DEVICE_LOCAL_BIT`
+    const DEVICE_LOCAL: u32 = 1;
+    // SAFETY: the handles are only read, while the guard keeps them alive.
+    let memory = unsafe {
+        let raw = device.as_hal::<wgpu::hal::api::Vulkan>()?;
+        raw.shared_instance().raw_instance().get_physical_device_memory_properties(raw.raw_physical_device())
+    };
+    let heaps = memory.memory_heaps_as_slice().iter().filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0);
+    heaps.map(|heap| heap.size).max()
+}
+
+#[cfg(not(any(windows, target_os = "linux")))]
+fn heap_size(_: &wgpu::Device) -> Option<u64> {
+    None
+}

@@ -1,0 +1,266 @@
+//! Cuts a group into pieces that each fit a binding, 32-bit indices and a watchdog's patience.
+//!
+//! A piece is a box of the group's axes. Where a reduced axis is cut, the pieces of one box of the output leave their
+//! results in a buffer of partial results, and a last piece merges them in order.
+
+use smallvec::smallvec;
+
+use crate::backend::gpu::{self, Limits};
+use crate::program::{ALIGNMENT, Access, Epilogue, Estimate, Group, Input, Place, Step};
+use crate::types::{Extents, Layout, Strides, Unary};
+
+/// The most outputs in a piece.
+const OUTPUTS: usize = 1 << 30;
+
+/// Stands for the buffer of partial results.
+pub(super) const PARTIALS: Place = Place::Temporary(usize::MAX);
+
+/// What one piece may not exceed.
+#[derive(Clone, Debug)]
+pub(super) struct Bounds {
+    /// The bytes of a binding.
+    pub binding: usize,
+    /// A binding starts on a multiple of this many bytes.
+    pub alignment: usize,
+    /// The modelled time of a piece, and of a submission.
+    pub seconds: f64,
+    /// The terms of one reduction.
+    pub terms: usize,
+}
+
+/// A group whose tensors are all arguments, and what those stand for.
+pub(super) struct Piece {
+    pub group: Group,
+    pub windows: Vec<Window>,
+}
+
+/// The part of a tensor that a piece walks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Window {
+    pub place: Place,
+    /// The piece's origin, in elements from the tensor's.
+    pub origin: isize,
+    /// How many elements before that origin the piece reaches.
+    pub before: usize,
+}
+
+/// A group and the extents of its boxes: on all axes of a single step, else on the outer ones.
+pub(super) struct Cut<'a> {
+    group: &'a Group,
+    extents: Extents,
+}
+
+fn is_stored(access: &Access) -> bool {
+    !matches!(access.place, Place::Local(_))
+}
+
+fn reach(step: &Step, access: &Access) -> (usize, usize) {
+    let layout = Layout { shape: step.extents.clone(), strides: access.strides.clone() };
+    layout.reach().unwrap_or((0, isize::MAX as usize))
+}
+
+/// The price of all the pieces together, without listing them.
+pub(super) fn estimate(group: &Group, limits: &Limits, bounds: &Bounds) -> Option<Estimate> {
+    let cut = Cut::new(group, limits, bounds)?;
+    let price = |group: &Group| gpu::choose(group, limits).map(|candidate| candidate.estimate());
+    if cut.count(0..cut.extents.len()) == 1 {
+        return price(group);
+    }
+    let mut total: Option<Estimate> = None;
+    // Boxes at the far edges are smaller, and may choose another family.
+    for corner in [cut.corner(0), cut.corner(cut.count(0..cut.extents.len()) - 1)] {
+        let each = price(&cut.piece(&corner, 0).group)?;
+        let merge = match cut.parts() {
+            1 => Estimate { seconds: 0.0, workspace: 0, ..each },
+            _ => price(&cut.merge(&corner).group)?,
+        };
+        let seconds = (each.seconds * cut.parts() as f64 + merge.seconds) * cut.count(0..cut.kept()) as f64;
+        let total = total.get_or_insert(Estimate { seconds, ..each });
+        total.workspace = total.workspace.max(each.workspace.max(merge.workspace) + cut.partial_bytes());
+    }
+    total
+}
+
+impl<'a> Cut<'a> {
+    /// `None` if several steps do not fit when cut along their outer axes alone, or use too many buffers.
+    pub fn new(group: &'a Group, limits: &Limits, bounds: &Bounds) -> Option<Cut<'a>> {
+        let first = &group.steps[0];
+        if group.steps.len() > 1
+            && group.steps.iter().flat_map(Step::accesses).filter(|a| is_stored(a)).count() > limits.buffers
+        {
+            return None;
+        }
+        let axes = if group.steps.len() == 1 { first.extents.len() } else { group.outer };
+        let mut cut = Cut { group, extents: Extents::from_slice(&first.extents[..axes]) };
+        while let Some(axis) = cut.excess(limits, bounds) {
+            let extent = cut.extents.get_mut(axis?)?;
+            // Round numbers keep the boxes aligned and their tiles full.
+            *extent = extent.div_ceil(2).next_multiple_of((extent.next_power_of_two() / 16).clamp(1, 256));
+        }
+        Some(cut)
+    }
+
+    /// If a box is too large, the axis to halve, provided that there is one.
+    fn excess(&self, limits: &Limits, bounds: &Bounds) -> Option<Option<usize>> {
+        let heaviest = |axes: std::ops::Range<usize>, weight: &dyn Fn(usize) -> usize| {
+            axes.rev().filter(|&axis| self.extents[axis] > 1 && weight(axis) > 0).max_by_key(|&axis| weight(axis))
+        };
+        let longest = |axes| heaviest(axes, &|axis| self.extents[axis]);
+        let (kept, all) = (self.kept(), self.extents.len());
+        let mut seconds = 0.0;
+        for step in &self.group.steps {
+            let extent = |axis: usize| *self.extents.get(axis).unwrap_or(&step.extents[axis]);
+            let volume = |axes: std::ops::Range<usize>| axes.map(extent).fold(1, usize::saturating_mul);
+            for access in step.accesses().filter(|access| is_stored(access)) {
+                let span = |axis: usize| (extent(axis) - 1).saturating_mul(access.strides[axis].unsigned_abs());
+                let elements = (0..step.extents.len()).map(span).fold(1, usize::saturating_add);
+                if elements.saturating_mul(access.dtype.size()) > bounds.binding - bounds.alignment {
+                    return Some(heaviest(0..all, &span));
+                }
+            }
+            let (outputs, terms) = (volume(0..step.kept), volume(step.kept..step.extents.len()));
+            if terms > bounds.terms {
+                return Some(longest(kept..all));
+            }
+            if outputs > OUTPUTS {
+                return Some(longest(0..kept));
+            }
+            let flops = if step.compute.is_complex() { 8.0 } else { 2.0 } * outputs as f64 * terms as f64;
+            // Only products of two inputs come near the peak.
+            seconds += flops / limits.flops(step.compute) * if step.inputs.len() == 2 { 1.0 } else { 8.0 };
+        }
+        if self.partial_bytes() > bounds.binding
+            && let Some(axis) = longest(0..kept)
+        {
+            return Some(Some(axis));
+        }
+        let outputs = self.extents[..kept].iter().product::<usize>();
+        (seconds > bounds.seconds).then(|| longest(0..if outputs > 1 << 20 { kept } else { all }))
+    }
+
+    fn kept(&self) -> usize {
+        self.group.steps[0].kept.min(self.extents.len())
+    }
+
+    /// The number of boxes along these axes.
+    fn count(&self, axes: std::ops::Range<usize>) -> usize {
+        axes.map(|axis| self.group.steps[0].extents[axis].div_ceil(self.extents[axis])).fold(1, usize::saturating_mul)
+    }
+
+    /// The number of boxes that make one box of the output.
+    fn parts(&self) -> usize {
+        self.count(self.kept()..self.extents.len())
+    }
+
+    /// The elements from one partial result to the next.
+    fn partial_stride(&self) -> usize {
+        let outputs = self.extents[..self.kept()].iter().fold(1, |n: usize, &extent| n.saturating_mul(extent));
+        outputs.min(OUTPUTS).next_multiple_of(ALIGNMENT / self.group.steps[0].compute.size())
+    }
+
+    /// The size of the buffer of partial results.
+    pub fn partial_bytes(&self) -> usize {
+        match self.parts() {
+            1 => 0,
+            parts => parts.saturating_mul(self.partial_stride() * self.group.steps[0].compute.size()),
+        }
+    }
+
+    /// The first coordinates of a box, by its number.
+    fn corner(&self, mut number: usize) -> Extents {
+        let mut corner = self.extents.clone();
+        for axis in (0..corner.len()).rev() {
+            let count = self.count(axis..axis + 1);
+            corner[axis] *= number % count;
+            number /= count;
+        }
+        corner
+    }
+
+    /// All the pieces, in the order in which they run.
+    pub fn pieces(&self) -> impl Iterator<Item = Piece> + '_ {
+        let parts = self.parts();
+        (0..self.count(0..self.extents.len())).flat_map(move |number| {
+            let (corner, part) = (self.corner(number), number % parts);
+            [self.piece(&corner, part)].into_iter().chain((parts > 1 && part == parts - 1).then(|| self.merge(&corner)))
+        })
+    }
+
+    /// The group with the extents of the box at `corner`.
+    fn boxed(&self, corner: &[usize]) -> Group {
+        let mut group = self.group.clone();
+        for step in &mut group.steps {
+            for ((extent, first), most) in step.extents.iter_mut().zip(corner).zip(&self.extents) {
+                *extent = (*extent - first).min(*most);
+            }
+        }
+        group
+    }
+
+    /// How a box walks its partial result.
+    fn partial(step: &Step) -> Access {
+        let mut strides = Strides::from_elem(0, step.extents.len());
+        (0..step.kept).rev().fold(1, |stride, axis| {
+            strides[axis] = stride;
+            stride * step.extents[axis] as isize
+        });
+        Access { place: PARTIALS, dtype: step.compute, strides, aligned: true }
+    }
+
+    fn piece(&self, corner: &[usize], part: usize) -> Piece {
+        let mut group = self.boxed(corner);
+        if self.parts() > 1 {
+            let step = &mut group.steps[0];
+            (step.output, step.epilogue) = (Cut::partial(step), Epilogue::default());
+        }
+        Piece::new(group, corner, part * self.partial_stride())
+    }
+
+    fn merge(&self, corner: &[usize]) -> Piece {
+        let mut step = self.boxed(corner).steps.remove(0);
+        let kept = step.kept;
+        step.extents.truncate(kept);
+        step.extents.push(self.parts());
+        step.accesses_mut().for_each(|access| access.strides.truncate(kept + 1));
+        let mut access = Cut::partial(&step);
+        access.strides[kept] = self.partial_stride() as isize;
+        step.inputs = smallvec![Input { access, conjugate: false, unary: Unary::Identity, scale: None }];
+        step.joins.clear();
+        Piece::new(Group::single(step), &corner[..kept], 0)
+    }
+}
+
+impl Piece {
+    /// Moves each tensor's origin to `corner`, or that of the partial results to `partial`, and drops unit axes.
+    fn new(mut group: Group, corner: &[usize], partial: usize) -> Piece {
+        let mut windows: Vec<(Window, usize)> = Vec::new();
+        for step in &mut group.steps {
+            let reaches: Vec<_> = step.accesses().map(|access| reach(step, access)).collect();
+            for (access, (before, after)) in step.accesses_mut().zip(reaches).filter(|(access, _)| is_stored(access)) {
+                let moved = corner.iter().zip(&access.strides).map(|(&first, &stride)| first as isize * stride);
+                let origin = if access.place == PARTIALS { partial as isize } else { moved.sum() };
+                let window = (Window { place: access.place, origin, before }, after);
+                let number = windows.iter().position(|&other| other == window).unwrap_or_else(|| {
+                    windows.push(window);
+                    windows.len() - 1
+                });
+                access.place = Place::Argument(number);
+                access.aligned &= (origin.unsigned_abs() * access.dtype.size()).is_multiple_of(ALIGNMENT);
+            }
+        }
+        for axis in (0..group.outer).rev() {
+            if group.steps[0].extents[axis] == 1 {
+                group.outer -= 1;
+                for step in &mut group.steps {
+                    step.extents.remove(axis);
+                    step.kept -= 1;
+                    step.accesses_mut().for_each(|access| _ = access.strides.remove(axis));
+                }
+            }
+        }
+        if group.steps.len() == 1 && group.steps[0].extents.contains(&1) {
+            group = Group::single(group.steps.remove(0).canonical(0));
+        }
+        Piece { group, windows: windows.into_iter().map(|(window, _)| window).collect() }
+    }
+}

@@ -1,0 +1,58 @@
+//! Any GPU, through wgpu: Vulkan, Metal or DX12.
+
+mod adapter;
+mod context;
+mod cut;
+mod executable;
+mod memory;
+mod pipeline;
+mod transfer;
+
+use std::sync::Arc;
+
+pub(crate) use adapter::{has_hardware, open};
+pub(crate) use context::Context;
+pub(crate) use memory::DeviceBuffer;
+
+use super::{Backend, Buffer, Capabilities, CompileOptions, Executable, Memory};
+use crate::error::Result;
+use crate::program::{CostModel, Estimate, Group, Program};
+
+/// One wgpu device and its queue.
+pub(crate) struct Wgpu(pub Arc<Context>);
+
+impl CostModel for Wgpu {
+    fn estimate(&self, group: &Group) -> Option<Estimate> {
+        cut::estimate(group, &self.0.limits, &self.0.bounds)
+    }
+
+    fn shares_arena(&self) -> bool {
+        false
+    }
+}
+
+impl Backend for Wgpu {
+    fn capabilities(&self) -> &Capabilities {
+        &self.0.capabilities
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        Ok(Buffer::Device(Box::new(DeviceBuffer::lease(&self.0, bytes)?)))
+    }
+
+    fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
+        Ok(Buffer::Device(Box::new(transfer::upload(&self.0, bytes)?)))
+    }
+
+    unsafe fn download(&self, memory: Memory<'_>, start: usize, into: &mut [u8]) -> Result<()> {
+        transfer::download(&self.0, self.0.buffer_of(memory)?, start, into)
+    }
+
+    fn compile(&self, program: &Program, _: CompileOptions) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(executable::compile(&self.0, program)?))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.0.guarded(|| self.0.submit(None))?.and_then(|submission| self.0.wait(submission))
+    }
+}

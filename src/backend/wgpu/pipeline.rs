@@ -1,0 +1,80 @@
+//! Compiles kernels, once each.
+
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
+
+use super::context::{Context, lock};
+use crate::backend::gpu::kernel::Kernel;
+use crate::backend::gpu::print::wgsl;
+use crate::error::{Error, Result};
+
+/// How many pipelines a generation of the cache holds.
+const GENERATION: usize = 256;
+
+pub(super) struct Pipeline {
+    pub raw: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+}
+
+/// The pipelines in recent use, and those of the generation before. Plans keep their own alive.
+#[derive(Default)]
+pub(super) struct Pipelines(Mutex<[FxHashMap<Kernel, Arc<Pipeline>>; 2]>);
+
+impl Context {
+    pub(super) fn pipeline(&self, kernel: &Kernel) -> Result<Arc<Pipeline>> {
+        let older = {
+            let [recent, older] = &mut *lock(&self.pipelines.0);
+            if let Some(pipeline) = recent.get(kernel) {
+                return Ok(Arc::clone(pipeline));
+            }
+            older.remove(kernel)
+        };
+        let pipeline = older.map_or_else(|| self.build(kernel).map(Arc::new), Ok)?;
+        let [recent, older] = &mut *lock(&self.pipelines.0);
+        if recent.len() == GENERATION {
+            *older = std::mem::take(recent);
+        }
+        recent.insert(kernel.clone(), Arc::clone(&pipeline));
+        Ok(pipeline)
+    }
+
+    fn build(&self, kernel: &Kernel) -> Result<Pipeline> {
+        let (device, label) = (&self.device, Some(kernel.name));
+        let source = wgsl::source(kernel, device.features().contains(wgpu::Features::SHADER_INT64));
+        let _span = tracing::debug_span!("compile", kernel = kernel.name).entered();
+        tracing::trace!(source);
+        let storage =
+            kernel.buffers.iter().map(|buffer| wgpu::BufferBindingType::Storage { read_only: !buffer.written });
+        let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            count: None,
+        };
+        let entries: Vec<_> =
+            (0..).zip([wgpu::BufferBindingType::Uniform].into_iter().chain(storage)).map(entry).collect();
+        let built = self.scoped(|| {
+            let text = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
+            // SAFETY: generated kernels end, never divide by zero, and address only what their step does, which was
+            // checked against each buffer.
+            let module = unsafe { device.create_shader_module_trusted(text, wgpu::ShaderRuntimeChecks::unchecked()) };
+            let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
+            let groups =
+                wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
+            let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label,
+                layout: Some(&device.create_pipeline_layout(&groups)),
+                module: &module,
+                entry_point: None,
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    zero_initialize_workgroup_memory: false,
+                    ..Default::default()
+                },
+                cache: None,
+            });
+            Pipeline { raw, layout }
+        });
+        built.map_err(|error| Error::Compilation { kernel: kernel.name.into(), log: error.to_string() })
+    }
+}
