@@ -63,12 +63,19 @@ impl Device {
     /// # Errors
     /// [`Error::BackendUnavailable`] if the feature `wgpu` or the adapter is missing.
     pub fn wgpu(index: usize) -> Result<Device> {
-        Device::opened_once("wgpu", index, || Err(not_compiled("wgpu")))
+        #[cfg(feature = "wgpu")]
+        let open = || backend::wgpu::open(index);
+        #[cfg(not(feature = "wgpu"))]
+        let open = || Err(not_compiled("wgpu"));
+        Device::opened_once("wgpu", index, open)
     }
 
     /// CUDA, else a hardware wgpu adapter, else the CPU.
     pub fn auto() -> Device {
-        Device::cuda(0).unwrap_or_else(|_| Device::cpu())
+        let gpu = Device::cuda(0).ok();
+        #[cfg(feature = "wgpu")]
+        let gpu = gpu.or_else(|| backend::wgpu::has_hardware().then(|| Device::wgpu(0).ok())?);
+        gpu.unwrap_or_else(Device::cpu)
     }
 
     /// Opens a device when it is first asked for, so that every caller gets the same one.
