@@ -1,10 +1,11 @@
 //! An expression and its options, before any shape is known.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use super::{Device, Plan};
+use super::{Device, Plan, Tensor};
 use crate::error::{Error, Result};
 use crate::plan::{Compiled, Options};
 use crate::spec::{Contraction, TensorDesc};
@@ -44,12 +45,13 @@ pub struct Einsum {
     pub(super) layout: ResultLayout,
     pub(super) precision: Precision,
     pub(super) options: Options,
+    pub(super) constants: BTreeMap<usize, Tensor>,
 }
 
 impl Einsum {
     fn new(expression: Expression) -> Einsum {
-        let (layout, precision, options) = Default::default();
-        Einsum { expression, strict: false, layout, precision, options }
+        let (layout, precision, options, constants) = Default::default();
+        Einsum { expression, strict: false, layout, precision, options, constants }
     }
 
     /// Parses NumPy's notation, with parentheses and labels beyond ASCII.
@@ -104,9 +106,13 @@ impl Einsum {
     /// # Errors
     /// [`Error::InputCount`], [`Error::Rank`] and [`Error::Extent`] if the descriptors do not fit the expression;
     /// [`Error::OutputMismatch`] and [`Error::OutputOverlapsItself`] for a bad [`ResultLayout::Like`];
+    /// [`Error::Path`] for a bad path or another network's order; [`Error::MemoryLimit`];
     /// [`Error::SizeOverflow`], [`Error::UnsupportedDType`] and [`Error::Compilation`].
     pub fn plan(&self, inputs: &[TensorDesc], device: &Device) -> Result<Plan> {
-        Ok(Plan { compiled: Arc::new(self.compile(inputs, device)?), device: device.clone() })
+        if !self.constants.is_empty() {
+            return self.plan_with_constants(inputs, device);
+        }
+        Ok(Plan { compiled: Arc::new(self.compile(inputs, device)?), device: device.clone(), constants: None })
     }
 
     pub(super) fn compile(&self, inputs: &[TensorDesc], device: &Device) -> Result<Compiled> {

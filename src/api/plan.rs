@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::constants::Constants;
 use super::operand::{Loan, Source};
-use super::{Device, Operand, Output, Tensor};
+use super::{Device, Operand, Order, Output, Tensor};
 use crate::backend::{Binding, Memory};
 use crate::error::{Error, Result};
-use crate::plan::Compiled;
+use crate::plan::{self, Compiled};
 use crate::program::Ending;
 use crate::spec::TensorDesc;
 use crate::types::Scalar;
@@ -32,6 +33,7 @@ pub(super) type Bindings<'a> = SmallVec<[Binding<'a>; 6]>;
 pub struct Plan {
     pub(super) compiled: Arc<Compiled>,
     pub(super) device: Device,
+    pub(super) constants: Option<Arc<Constants>>,
 }
 
 impl Plan {
@@ -80,12 +82,38 @@ impl Plan {
 
     /// The bytes of intermediates and workspace that a run needs, beside the operands and the result.
     pub fn peak_memory(&self) -> usize {
-        self.compiled.program.peak()
+        self.compiled.peak()
+    }
+
+    /// The number of slices that a run goes through; 1 if the plan is not sliced.
+    pub fn slices(&self) -> u64 {
+        self.compiled.slices()
+    }
+
+    /// The arithmetic operations of a run: a real multiply-add is two, and a complex one eight.
+    pub fn flops(&self) -> f64 {
+        self.compiled.flops()
+    }
+
+    /// The time of a run by the device's cost model, which is a rough guide.
+    pub fn modelled_seconds(&self) -> f64 {
+        self.compiled.seconds()
+    }
+
+    /// The order and the slicing, to inspect or to save.
+    pub fn order(&self) -> Order {
+        self.constants.as_ref().map_or_else(|| self.compiled_order(), |constants| constants.order.clone())
+    }
+
+    /// The order of what is left to do once the constants are folded.
+    pub(super) fn compiled_order(&self) -> Order {
+        let Compiled { spec, tree, .. } = &*self.compiled;
+        Order::new(plan::network(spec), spec.labels.clone(), tree.clone())
     }
 
     /// The name of the kernel family that runs each step, in order. The names may change between versions.
     pub fn families(&self) -> Vec<&'static str> {
-        self.compiled.program.estimates.iter().map(|estimate| estimate.family).collect()
+        self.compiled.program().estimates.iter().map(|estimate| estimate.family).collect()
     }
 
     #[inline]
@@ -105,8 +133,9 @@ impl Plan {
     }
 
     #[inline]
-    fn bind<'a>(&self, inputs: &[&'a dyn Operand], bindings: &mut Bindings<'a>) -> Result<()> {
-        let planned = &self.compiled.spec.inputs;
+    pub(super) fn bind<'a>(&'a self, inputs: &[&'a dyn Operand], bindings: &mut Bindings<'a>) -> Result<()> {
+        let constants = self.constants.as_ref().map_or(&[][..], |constants| &constants.tensors);
+        let planned = &self.compiled.spec.inputs[..self.compiled.spec.inputs.len() - constants.len()];
         if inputs.len() != planned.len() {
             return Err(Error::InputCount { expected: planned.len(), actual: inputs.len() });
         }
@@ -118,6 +147,9 @@ impl Plan {
                 return Err(Error::OperandMismatch { operand, expected, actual });
             }
             bindings.push(input.binding);
+        }
+        for constant in constants {
+            bindings.push(constant.lend()?.binding);
         }
         Ok(())
     }

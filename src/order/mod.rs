@@ -3,13 +3,16 @@
 mod anneal;
 mod effort;
 mod exact;
+pub(crate) mod file;
 mod graph;
 mod greedy;
 mod improve;
+mod measure;
 mod partition;
 pub(crate) mod path;
 mod search;
 mod slice;
+pub(crate) mod svg;
 mod sweep;
 
 use std::collections::BTreeMap;
@@ -191,7 +194,10 @@ pub(crate) fn best(network: &Network, objective: Objective, cap: Option<Cap>, se
 /// Slices `start` further until it meets `cap`, with little effort. The order changes only if `reorder` is set.
 pub(crate) fn slice(network: &Network, start: &Tree, objective: Objective, cap: Cap, reorder: bool) -> Tree {
     if start.pairs.is_empty() {
-        return start.clone();
+        // The one step of a single input is as large as its product with a scalar.
+        let padded = Network { inputs: vec![network.inputs[0].clone(), Modes::new()], ..network.clone() };
+        let start = Tree { pairs: vec![[0, 1]], sliced: start.sliced.clone() };
+        return Tree { pairs: Vec::new(), ..slice(&padded, &start, objective, cap, false) };
     }
     let graph = network.graph();
     let allowance =

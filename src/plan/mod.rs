@@ -1,19 +1,34 @@
-//! Tries orders, lowers and prices them, and compiles the best.
+//! Tries orders, lowers and prices them until one fits the memory limit, and compiles it.
 
+mod body;
 mod cache;
 mod choose;
+pub(crate) mod constants;
+mod fit;
+mod grid;
+mod rescale;
+mod sliced;
+mod stage;
+mod sums;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-pub(crate) use cache::Cache;
-
-use crate::backend::{Backend, Binding, CompileOptions, Executable};
+use self::body::Body;
+pub(crate) use self::cache::Cache;
+pub(crate) use self::choose::network;
+pub(crate) use self::rescale::Scale;
+pub(crate) use self::sliced::Run;
+pub(crate) use self::stage::Stage;
+use crate::backend::{Backend, Binding, CompileOptions};
 use crate::error::{Error, Result};
-use crate::order::Tree;
-use crate::program::{ALIGNMENT, Ending, Graph, Program, lower};
+use crate::order::{self, Cap, Network, Objective, Search, Tree, path};
+use crate::program::{Ending, Program};
 use crate::spec::Contraction;
 use crate::types::{DType, Scalar};
+
+/// With no limit given, a plan may take the device's total memory divided by this.
+const MEMORY_SHARE: usize = 2;
 
 /// The user's say in planning.
 #[derive(Clone, Debug, Default)]
@@ -21,27 +36,73 @@ pub(crate) struct Options {
     /// Whether the planner chooses the result's layout.
     pub free_layout: bool,
     pub compile: CompileOptions,
+    pub given: Option<Given>,
+    pub objective: Option<Objective>,
+    pub search: Option<Search>,
+    pub memory_limit: Option<usize>,
+    /// A cap on every step's result, to be met by slicing modes down to extent 1.
+    pub max_elements: Option<u64>,
+    pub min_slices: u64,
+    pub rescale: bool,
+}
+
+/// An order that the planner does not choose.
+#[derive(Clone, Debug)]
+pub(crate) enum Given {
+    /// In opt_einsum's form.
+    Positions(Vec<Vec<usize>>),
+    Ssa(Vec<Vec<usize>>),
+    /// For this network alone. It may be sliced further.
+    Saved(Arc<Network>, Tree),
+    /// Known to be valid. It may be sliced further.
+    Start(Tree),
+    /// Known to be valid, and to be kept as it is.
+    Exactly(Tree),
+}
+
+impl Given {
+    /// The order, checked against `network` and sliced to meet `cap`.
+    pub fn tree(&self, network: &Network, cap: Option<Cap>) -> Result<Tree> {
+        let unsliced = |pairs| Tree { pairs, sliced: Vec::new() };
+        let tree = match self {
+            Given::Positions(steps) => unsliced(path::from_positions(network.inputs.len(), steps)?),
+            Given::Ssa(steps) => unsliced(path::from_ssa(network.inputs.len(), steps)?),
+            Given::Saved(own, tree) => own.check_same(network).map(|()| tree.clone())?,
+            Given::Start(tree) => tree.clone(),
+            Given::Exactly(tree) => return Ok(tree.clone()),
+        };
+        Ok(match cap {
+            Some(cap) => order::slice(network, &tree, Objective::Flops, cap, false),
+            None => tree,
+        })
+    }
+}
+
+impl Options {
+    pub fn cap(&self) -> Option<Cap> {
+        self.max_elements.map(|elements| Cap { elements: elements as f64, whole: true, spares_result: false })
+    }
+
+    /// The bytes that a plan may take on `backend`.
+    pub fn limit(&self, backend: &dyn Backend) -> usize {
+        self.memory_limit.unwrap_or_else(|| backend.capabilities().total_memory / MEMORY_SHARE)
+    }
+
+    /// The options that compile `given` under the same limits.
+    pub fn with_given(&self, given: Given) -> Options {
+        let Options { compile, memory_limit, rescale, .. } = *self;
+        Options { compile, memory_limit, rescale, given: Some(given), ..Options::default() }
+    }
 }
 
 /// A compiled contraction.
 pub(crate) struct Compiled {
     pub spec: Contraction,
-    tree: Tree,
-    pub program: Program,
+    pub tree: Tree,
+    /// Those that compile this very order again.
+    pub options: Options,
     backend: Arc<dyn Backend>,
-    needs_alignment: bool,
-    options: CompileOptions,
-    /// Stores the result, with every argument aligned.
-    usual: Box<dyn Executable>,
-    /// The others that runs have needed, oldest first.
-    variants: Mutex<Vec<Arc<Variant>>>,
-}
-
-struct Variant {
-    ending: Ending,
-    /// By argument; empty if all are aligned.
-    misaligned: Vec<bool>,
-    executable: Box<dyn Executable>,
+    body: Body,
 }
 
 /// Checks that the device has every one of `dtypes`.
@@ -58,21 +119,39 @@ pub(crate) fn check_dtypes(backend: &dyn Backend, mut dtypes: impl Iterator<Item
 impl Compiled {
     pub fn new(mut spec: Contraction, options: &Options, backend: &Arc<dyn Backend>) -> Result<Compiled> {
         check_dtypes(backend.as_ref(), spec.dtypes())?;
-        let (tree, mut program) = choose::order(&spec, backend.as_ref())?;
-        if options.free_layout {
-            choose::result_layout(&mut spec, &tree, &mut program, backend.as_ref())?;
+        if options.rescale {
+            rescale::check(&spec)?;
         }
-        tracing::debug!(steps = program.groups.len(), peak = program.peak(), seconds = program.seconds(), "planned");
-        Ok(Compiled {
-            usual: backend.compile(&program, options.compile)?,
-            spec,
-            tree,
-            program,
-            backend: Arc::clone(backend),
-            needs_alignment: backend.capabilities().needs_alignment,
-            options: options.compile,
-            variants: Mutex::default(),
-        })
+        let limit = options.limit(backend.as_ref());
+        let (tree, mut body) = choose::order(&spec, options, limit, backend)?;
+        if options.free_layout {
+            choose::result_layout(&mut spec, &tree, &mut body, limit, backend)?;
+        }
+        tracing::debug!(slices = body.slices(), peak = body.peak(), seconds = body.seconds(), "planned");
+        body.compile(options.compile, limit)?;
+        let options = options.with_given(Given::Exactly(tree.clone()));
+        Ok(Compiled { spec, tree, options, backend: Arc::clone(backend), body })
+    }
+
+    /// The whole program, or that of a full slice.
+    pub fn program(&self) -> &Program {
+        self.body.program()
+    }
+
+    pub fn slices(&self) -> u64 {
+        self.body.slices()
+    }
+
+    pub fn peak(&self) -> usize {
+        self.body.peak()
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.body.seconds()
+    }
+
+    pub fn flops(&self) -> f64 {
+        self.body.flops()
     }
 
     /// Runs on the inputs and then the output.
@@ -82,49 +161,60 @@ impl Compiled {
     /// are two scalars unless the ending is `Store`.
     #[inline]
     pub unsafe fn run(&self, arguments: &[Binding<'_>], ending: Ending, scalars: &[Scalar]) -> Result<()> {
-        if ending == Ending::Store && !(self.needs_alignment && self.misaligned(arguments).any(|is| is)) {
-            // SAFETY: the caller's promises, and the alignment was just checked.
-            return unsafe { self.usual.run(arguments, scalars) };
+        match &self.body {
+            // SAFETY: the caller's promises.
+            Body::Whole(stage) => unsafe { stage.run(arguments, ending, scalars) },
+            // SAFETY: the caller's promises.
+            Body::Sliced(_) => unsafe { self.run_watched(arguments, (ending, scalars), &mut || Ok(())) },
         }
-        // SAFETY: the caller's promises; the variant assumes no alignment that the arguments lack.
-        unsafe { self.variant(arguments, ending)?.executable.run(arguments, scalars) }
     }
 
-    fn misaligned<'a>(&'a self, arguments: &'a [Binding<'_>]) -> impl Iterator<Item = bool> + 'a {
-        let factors = self.spec.inputs.iter().chain([&self.spec.output]);
-        factors.zip(arguments).map(|(factor, argument)| {
-            self.needs_alignment && !argument.offset.wrapping_mul(factor.desc.dtype().size()).is_multiple_of(ALIGNMENT)
-        })
+    /// As [`Compiled::run`], and calls `after` after each slice.
+    ///
+    /// # Safety
+    /// As for [`Compiled::run`].
+    pub unsafe fn run_watched(
+        &self,
+        arguments: &[Binding<'_>],
+        (ending, scalars): (Ending, &[Scalar]),
+        after: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let (inputs, output) = (&arguments[..self.spec.inputs.len()], arguments[self.spec.inputs.len()]);
+        // SAFETY: the caller's promises.
+        unsafe {
+            match &self.body {
+                Body::Whole(stage) => stage.run(arguments, ending, scalars).and_then(|()| after()),
+                Body::Sliced(_) if self.options.rescale => {
+                    Err(Error::descriptor("a rescaled plan has two results; run it with `Job::run_rescaled`"))
+                }
+                Body::Sliced(sliced) => {
+                    sliced.begin(inputs)?.slices(0..self.slices(), output, (ending, scalars), after)
+                }
+            }
+        }
     }
 
-    fn variant(&self, arguments: &[Binding<'_>], ending: Ending) -> Result<Arc<Variant>> {
-        let aligned = !self.misaligned(arguments).any(|is| is);
-        let mut variants = self.variants.lock().unwrap_or_else(PoisonError::into_inner);
-        let fits = |variant: &&Arc<Variant>| {
-            variant.ending == ending
-                && variant.misaligned.is_empty() == aligned
-                && (aligned || self.misaligned(arguments).eq(variant.misaligned.iter().copied()))
-        };
-        if let Some(variant) = variants.iter().find(fits) {
-            return Ok(Arc::clone(variant));
+    /// Prepares to run ranges of slices; `None` if there is only one way to run, which is [`Compiled::run`].
+    ///
+    /// # Safety
+    /// `inputs` are on the device, match the descriptors, and are not written while the run lasts.
+    pub unsafe fn begin<'a>(&'a self, inputs: &'a [Binding<'a>]) -> Result<Option<Run<'a>>> {
+        match &self.body {
+            Body::Whole(_) => Ok(None),
+            // SAFETY: the caller's promises.
+            Body::Sliced(sliced) => unsafe { sliced.begin(inputs) }.map(Some),
         }
-        let misaligned: Vec<bool> = if aligned { Vec::new() } else { self.misaligned(arguments).collect() };
-        let graph = Graph::contract(&self.spec, &self.tree.pairs, ending, &|index| aligned || !misaligned[index]);
-        let executable = self.backend.compile(&lower(graph, self.backend.as_ref())?, self.options)?;
-        let variant = Arc::new(Variant { ending, misaligned, executable });
-        if variants.len() == MOST_VARIANTS {
-            variants.remove(0);
-        }
-        variants.push(Arc::clone(&variant));
-        Ok(variant)
     }
 }
-
-const MOST_VARIANTS: usize = 32;
 
 impl fmt::Display for Compiled {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (operands, device) = (self.spec.inputs.len(), &self.backend.capabilities().name);
-        write!(f, "{operands} operands → {} on {device}\n{}", self.spec.output.desc, self.program)
+        writeln!(f, "{operands} operands → {} on {device}", self.spec.output.desc)?;
+        if !self.tree.sliced.is_empty() {
+            let cut = |&(mode, block): &(usize, usize)| format!("{} by {block}", self.spec.labels[mode]);
+            writeln!(f, "sliced: {}", self.tree.sliced.iter().map(cut).collect::<Vec<_>>().join(", "))?;
+        }
+        self.body.fmt(f)
     }
 }

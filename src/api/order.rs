@@ -1,0 +1,117 @@
+//! A contraction order apart from any device: to inspect, to save, and to plan with again.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::order::{Network, Tree, file, path, svg};
+use crate::types::Label;
+
+/// The order in which a network's operands are contracted, and how it is sliced. It holds no kernel, so it can be saved
+/// and used on another machine or device.
+///
+/// ```
+/// use einfold::{DType, Device, Einsum, Order, TensorDesc};
+/// let einsum = Einsum::parse("ij,jk,k->i")?;
+/// let order = einsum.find_order(&[&[8, 8][..], &[8, 8], &[8]])?;
+/// assert_eq!(order.path(), [[1, 2], [0, 1]]);
+/// assert_eq!(order.log2_flops(), 7.0);
+///
+/// let einsum = einsum.order(&Order::from_json(&order.to_json())?);
+/// let descs = |n| [&[n, n][..], &[n, n], &[n]].map(|shape| TensorDesc::new(shape, DType::F32).unwrap());
+/// assert!(einsum.plan(&descs(8), &Device::cpu()).is_ok());
+/// assert!(einsum.plan(&descs(9), &Device::cpu()).is_err());
+/// # Ok::<(), einfold::Error>(())
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+pub struct Order {
+    pub(super) network: Arc<Network>,
+    pub(super) labels: Vec<Label>,
+    pub(super) tree: Tree,
+}
+
+impl Order {
+    pub(super) fn new(network: Network, labels: Vec<Label>, tree: Tree) -> Order {
+        Order { network: Arc::new(Network { groups: Vec::new(), ..network }), labels, tree }
+    }
+
+    /// The path in opt_einsum's form: each step takes its operands out of a list, by position, and appends its result.
+    pub fn path(&self) -> Vec<Vec<usize>> {
+        path::to_positions(&self.tree.pairs)
+    }
+
+    /// The path with fixed ids: the operands are 0 to n-1, and each step makes the next id.
+    pub fn ssa_path(&self) -> Vec<Vec<usize>> {
+        if self.tree.pairs.is_empty() { vec![vec![0]] } else { self.tree.pairs.iter().map(Vec::from).collect() }
+    }
+
+    /// The sliced labels, each with the extent of one slice. A label's last slice may be shorter.
+    pub fn sliced(&self) -> Vec<(Label, usize)> {
+        self.tree.sliced.iter().map(|&(mode, block)| (self.labels[mode], block)).collect()
+    }
+
+    /// The base-2 logarithm of the number of slices.
+    pub fn log2_slices(&self) -> f64 {
+        self.network.slices(&self.tree)
+    }
+
+    /// The base-2 logarithm of the multiply-adds: over the steps, the product of the extents of their operands' labels,
+    /// times the number of slices. A plan does fewer where slices share work.
+    pub fn log2_flops(&self) -> f64 {
+        self.network.total(&self.tree).flops
+    }
+
+    /// The base-2 logarithm of the elements of the largest result of any step, within one slice.
+    pub fn log2_size(&self) -> f64 {
+        self.network.total(&self.tree).size
+    }
+
+    /// The order and its network as versioned JSON.
+    pub fn to_json(&self) -> String {
+        self.json().to_string()
+    }
+
+    pub(super) fn json(&self) -> serde_json::Value {
+        file::write(&self.network, &self.labels, &self.tree)
+    }
+
+    /// Reads what [`Order::to_json`] wrote.
+    ///
+    /// # Errors
+    /// [`Error::Path`] if the text is not a saved order, has a later version, or does not fit its own network.
+    pub fn from_json(text: &str) -> Result<Order> {
+        let json = serde_json::from_str(text.trim_start_matches('\u{feff}'));
+        Order::parse(&json.map_err(|error| Error::Path { reason: format!("the saved order is not JSON: {error}") })?)
+    }
+
+    pub(super) fn parse(json: &serde_json::Value) -> Result<Order> {
+        file::read(json).map(|(network, labels, tree)| Order::new(network, labels, tree))
+    }
+
+    /// A picture of the tree, weighted by cost, and of the memory over the steps.
+    pub fn to_svg(&self) -> String {
+        svg::draw(&self.network, &self.labels, &self.tree)
+    }
+}
+
+impl fmt::Display for Order {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (operands, total) = (self.network.inputs.len(), self.network.total(&self.tree));
+        write!(
+            f,
+            "{operands} operands: 2^{:.2} multiply-adds, largest result 2^{:.2} elements",
+            total.flops, total.size
+        )?;
+        if !self.tree.sliced.is_empty() {
+            let cuts: Vec<String> = self.sliced().iter().map(|(label, block)| format!("{label} by {block}")).collect();
+            write!(f, "\n2^{:.2} slices: {}", self.log2_slices(), cuts.join(", "))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Order {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Order").field("path", &self.tree.pairs).field("sliced", &self.sliced()).finish()
+    }
+}

@@ -1,0 +1,169 @@
+//! Adding up the terms of one block of the result, where they cannot simply be added to the result itself.
+
+use std::sync::Arc;
+
+use smallvec::smallvec;
+
+use super::grid::Grid;
+use super::sliced::dense;
+use super::stage::{Stage, ended};
+use crate::backend::{Backend, Binding, Buffer};
+use crate::error::Result;
+use crate::program::{ALIGNMENT, Argument, Ending, Graph, Node, Read, Value};
+use crate::types::{Reducer, Scalar, Unary};
+
+/// How many terms are added one after another. Longer sums are sums of such sums, which keeps their error small.
+const RUN: u64 = 1024;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    /// Each buffer is a block, to which up to [`RUN`] of the buffer before are added.
+    Levels(usize),
+    /// Only sums can be made in place. For other reducers there are two buffers of two blocks: the total and the new
+    /// term lie in one, and are merged into the other.
+    Alternate,
+}
+
+pub(super) struct Sums {
+    method: Method,
+    /// A block in the compute dtype, as argument 0, with the strides of a full one.
+    block: Value,
+    /// Elements from one block to the next.
+    pitch: usize,
+    /// For each shape: a block into the result, a block into a fresh block, and a block added to a block.
+    pub stages: Vec<Stage>,
+}
+
+impl Sums {
+    /// `None` if the `terms` terms that `last` makes can go straight into the result.
+    pub fn new(
+        graph: &Graph,
+        last: &Node,
+        grid: &Grid,
+        terms: u64,
+        backend: &Arc<dyn Backend>,
+    ) -> Result<Option<Sums>> {
+        let result = &graph.values[last.output];
+        let levels = if last.compute.is_float() { (terms.max(2) - 1).ilog(RUN) as usize + 1 } else { 1 };
+        let method = if last.reducer == Reducer::Sum { Method::Levels(levels) } else { Method::Alternate };
+        if terms == 1 || (method == Method::Levels(1) && result.dtype == last.compute && last.unary == Unary::Identity)
+        {
+            return Ok(None);
+        }
+        let full = grid.narrow(Graph { values: vec![result.clone()], ..graph.clone() }, 0);
+        let modes = full.memory_order(0);
+        let pitch = full.count(&modes).next_multiple_of(ALIGNMENT.div_ceil(last.compute.size()));
+        let argument = Some(Argument { index: 0, strides: dense(&full, &modes), aligned: true });
+        let mut sums =
+            Sums { method, block: Value { dtype: last.compute, modes, argument }, pitch, stages: Vec::new() };
+
+        let copy = Node { inputs: smallvec![Read::plain(0)], joins: smallvec![], output: 1, ..last.clone() };
+        for shape in 0..grid.shapes() {
+            let mut slice = grid.narrow(Graph { values: vec![result.clone()], ..graph.clone() }, shape);
+            slice.values = vec![sums.block_in(&slice, 0), renumbered(slice.values[0].clone(), 1)];
+            slice.nodes = vec![copy.clone()];
+            sums.stages.push(Stage::new(slice.clone(), backend)?);
+            slice.values[1] = sums.block_in(&slice, 1);
+            slice.nodes[0].unary = Unary::Identity;
+            if method == Method::Alternate {
+                let pair = &mut slice.values[0];
+                pair.modes.push(slice.extents.len());
+                pair.argument.iter_mut().for_each(|argument| argument.strides.push(pitch as isize));
+                slice.extents.push(2);
+                sums.stages.push(Stage::new(slice, backend)?);
+            } else if levels > 1 {
+                sums.stages.push(Stage::new(slice.clone(), backend)?);
+                sums.stages.push(Stage::new(ended(slice, Ending::Accumulate), backend)?);
+            }
+        }
+        Ok(Some(sums))
+    }
+
+    /// The block as argument `index` of a graph that was narrowed to a slice.
+    fn block_in(&self, slice: &Graph, index: usize) -> Value {
+        let strides = self.block.argument.iter().flat_map(|argument| &argument.strides);
+        let axes = self.block.modes.iter().zip(strides).filter(|&(&mode, _)| slice.extents[mode] > 1);
+        let (modes, strides) = axes.map(|(&mode, &stride)| (mode, stride)).unzip();
+        Value { dtype: self.block.dtype, modes, argument: Some(Argument { index, strides, aligned: true }) }
+    }
+
+    /// Makes a slice's graph write its bare term to a block, in place of the argument and value `result`.
+    pub fn redirect(&self, slice: &mut Graph, result: usize) {
+        slice.values[result] = self.block_in(slice, result);
+        slice.nodes.iter_mut().filter(|node| node.output == result).for_each(|node| node.unary = Unary::Identity);
+    }
+
+    pub fn adds_in_place(&self) -> bool {
+        self.method != Method::Alternate
+    }
+
+    /// The bytes of each buffer that a run needs.
+    pub fn buffers(&self) -> impl Iterator<Item = usize> + use<> {
+        let (count, blocks) = if let Method::Levels(levels) = self.method { (levels, 1) } else { (2, 2) };
+        std::iter::repeat_n(self.pitch.saturating_mul(blocks * self.block.dtype.size()), count)
+    }
+
+    fn of_shape(&self, shape: usize) -> &[Stage] {
+        let each = match self.method {
+            Method::Levels(1) => 1,
+            Method::Alternate => 2,
+            Method::Levels(_) => 3,
+        };
+        &self.stages[shape * each..]
+    }
+
+    /// Writes a block's total, argument 0, to the result, argument 1.
+    pub fn finish(&self, shape: usize) -> &Stage {
+        &self.of_shape(shape)[0]
+    }
+
+    /// Where a block's term with this number goes, and whether it is stored there or added.
+    pub fn target<'a>(&self, buffers: &'a [Buffer], term: u64) -> (Binding<'a>, bool) {
+        match self.method {
+            Method::Levels(levels) => (start(&buffers[0]), term == 0 || (levels > 1 && term.is_multiple_of(RUN))),
+            Method::Alternate if term == 0 => (start(&buffers[1]), true),
+            Method::Alternate => (Binding { offset: self.pitch, ..start(&buffers[term as usize % 2]) }, true),
+        }
+    }
+
+    /// Takes in the term that was just written. If it `closes` the block, the total is where the answer says.
+    ///
+    /// # Safety
+    /// The buffers are those asked for, and every term up to this one went to its target and was carried.
+    pub unsafe fn carry<'a>(
+        &self,
+        buffers: &'a [Buffer],
+        shape: usize,
+        term: u64,
+        closes: bool,
+    ) -> Result<Binding<'a>> {
+        let (stages, ones) = (self.of_shape(shape), [Scalar::from(1); 2]);
+        // SAFETY: both are distinct buffers of ours, and the first has been written.
+        let run = |stage: &Stage, from: usize, to: usize| unsafe {
+            stage.run(&[start(&buffers[from]), start(&buffers[to])], Ending::Store, &ones)
+        };
+        let Method::Levels(levels) = self.method else {
+            let from = term as usize % 2;
+            if term > 0 {
+                run(&stages[1], from, from ^ 1)?;
+            }
+            return Ok(start(&buffers[from ^ 1]));
+        };
+        for level in 1..levels {
+            let span = RUN.pow(level as u32);
+            if closes || (term + 1).is_multiple_of(span) {
+                run(&stages[if (term / span).is_multiple_of(RUN) { 1 } else { 2 }], level - 1, level)?;
+            }
+        }
+        Ok(start(&buffers[levels - 1]))
+    }
+}
+
+fn start(buffer: &Buffer) -> Binding<'_> {
+    Binding { memory: buffer.memory(), offset: 0 }
+}
+
+fn renumbered(mut value: Value, index: usize) -> Value {
+    value.argument.iter_mut().for_each(|argument| argument.index = index);
+    value
+}
