@@ -1,6 +1,7 @@
 //! Every way in which a call can fail.
 
 use std::ops::Range;
+use std::path::PathBuf;
 
 use crate::types::{DType, Label};
 
@@ -104,6 +105,20 @@ pub enum Error {
     #[non_exhaustive]
     MemoryLimit { limit: usize, needed: usize },
 
+    /// A checkpoint file is damaged, or belongs to another run.
+    #[error("cannot resume from {}: {reason}", file.display())]
+    #[non_exhaustive]
+    Checkpoint { file: PathBuf, reason: String },
+
+    /// A file could not be read or written.
+    #[error("{}: {reason}", file.display())]
+    #[non_exhaustive]
+    Io { file: PathBuf, reason: String },
+
+    /// The progress callback stopped the run.
+    #[error("the run was cancelled")]
+    Cancelled,
+
     /// The backend is not compiled in, or its driver, libraries or hardware are missing.
     #[error("the {backend} backend is unavailable: {reason}. {remedy}")]
     #[non_exhaustive]
@@ -132,6 +147,8 @@ impl Error {
             self,
             Error::BackendUnavailable { .. }
                 | Error::OutOfMemory { .. }
+                | Error::Io { .. }
+                | Error::Cancelled
                 | Error::Compilation { .. }
                 | Error::Launch { .. }
         )

@@ -12,7 +12,7 @@ mod syntax;
 mod types;
 
 pub use api::{Device, Einsum, Operand, Output, Plan, ResultLayout, Tensor, View, ViewMut, contract, contract_into};
-pub use api::{Objective, Order, Search};
+pub use api::{Job, Objective, Order, Progress, Search};
 pub use error::{Error, Result};
 pub use spec::TensorDesc;
 pub use types::{Binary, DType, Element, Label, Precision, Scalar, Unary};

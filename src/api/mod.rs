@@ -4,6 +4,7 @@ mod constants;
 mod contract;
 mod device;
 mod einsum;
+mod job;
 #[cfg(feature = "ndarray-0-17")]
 mod ndarray;
 mod operand;
@@ -19,6 +20,7 @@ mod wgpu;
 pub use contract::{contract, contract_into};
 pub use device::Device;
 pub use einsum::{Einsum, ResultLayout};
+pub use job::{Job, Progress};
 pub use operand::{Operand, Output};
 pub use order::Order;
 pub use plan::Plan;

@@ -44,13 +44,20 @@ impl Plan {
     /// that the plan was made for; [`Error::Descriptor`] if it was made for an output with gaps or negative strides;
     /// [`Error::OutOfMemory`] and [`Error::Launch`].
     pub fn run(&self, inputs: &[&dyn Operand]) -> Result<Tensor> {
-        let desc = &self.compiled.spec.output.desc;
         let mut bindings = Bindings::new();
         self.bind(inputs, &mut bindings)?;
+        self.fresh_desc()?;
+        run_fresh(&self.compiled, &self.device, bindings)
+    }
+
+    /// The result's descriptor, if a new tensor can have it.
+    #[inline]
+    pub(super) fn fresh_desc(&self) -> Result<&TensorDesc> {
+        let desc = &self.compiled.spec.output.desc;
         if desc.span() != (0, desc.len()) {
             return Err(Error::descriptor(format!("a new tensor cannot be {desc}; use `run_into`")));
         }
-        run_fresh(&self.compiled, &self.device, bindings)
+        Ok(desc)
     }
 
     /// Contracts `inputs` into `output`, whose old elements are never read.

@@ -17,7 +17,6 @@ use std::sync::Arc;
 use self::body::Body;
 pub(crate) use self::cache::Cache;
 pub(crate) use self::choose::network;
-pub(crate) use self::rescale::Scale;
 pub(crate) use self::sliced::Run;
 pub(crate) use self::stage::Stage;
 use crate::backend::{Backend, Binding, CompileOptions};
@@ -154,6 +153,14 @@ impl Compiled {
         self.body.flops()
     }
 
+    /// Checks that the result is a tensor alone, with no exponent.
+    pub fn check_not_rescaled(&self) -> Result<()> {
+        if self.options.rescale && !self.spec.is_empty() {
+            return Err(Error::descriptor("a rescaled plan has two results; run it with `Job::run_rescaled`"));
+        }
+        Ok(())
+    }
+
     /// Runs on the inputs and then the output.
     ///
     /// # Safety
@@ -179,14 +186,12 @@ impl Compiled {
         (ending, scalars): (Ending, &[Scalar]),
         after: &mut dyn FnMut() -> Result<()>,
     ) -> Result<()> {
+        self.check_not_rescaled()?;
         let (inputs, output) = (&arguments[..self.spec.inputs.len()], arguments[self.spec.inputs.len()]);
         // SAFETY: the caller's promises.
         unsafe {
             match &self.body {
                 Body::Whole(stage) => stage.run(arguments, ending, scalars).and_then(|()| after()),
-                Body::Sliced(_) if self.options.rescale => {
-                    Err(Error::descriptor("a rescaled plan has two results; run it with `Job::run_rescaled`"))
-                }
                 Body::Sliced(sliced) => {
                     sliced.begin(inputs)?.slices(0..self.slices(), output, (ending, scalars), after)
                 }

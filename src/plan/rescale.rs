@@ -19,7 +19,7 @@ pub(crate) struct Scale {
 }
 
 impl Scale {
-    pub const ONE: Scale = Scale { fraction: 1.0, exponent: 0 };
+    const ONE: Scale = Scale { fraction: 1.0, exponent: 0 };
 
     fn divided_by(self, factor: f64) -> Scale {
         // A factor that is 0 or NaN came from an infinity or a NaN, which the result then shows by itself.

@@ -228,15 +228,15 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// What the last slice's term must be multiplied by. Waits for the device.
+    /// What the last slice's term must be multiplied by, if the plan rescales. Waits for the device.
     ///
     /// # Safety
     /// A slice has run.
-    pub unsafe fn scale(&self) -> Result<Scale> {
+    pub unsafe fn scale(&self) -> Result<Option<Scale>> {
         match (&self.sliced.factors, &self.factors) {
             // SAFETY: the prelude and a slice together write every factor.
-            (Some(factors), Some(buffers)) => unsafe { factors.read(buffers, self.sliced.backend.as_ref()) },
-            _ => Ok(Scale::ONE),
+            (Some(factors), Some(buffers)) => unsafe { factors.read(buffers, self.sliced.backend.as_ref()) }.map(Some),
+            _ => Ok(None),
         }
     }
 }

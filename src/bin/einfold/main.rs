@@ -4,6 +4,9 @@ mod bench;
 mod devices;
 mod failure;
 mod files;
+mod network;
+mod plan;
+mod planner;
 mod run;
 mod show;
 mod values;
@@ -24,6 +27,8 @@ struct Cli {
 enum Command {
     /// Contract tensors that are stored in files
     Run(run::Args),
+    /// Show how a contraction would be done, or find an order for a network
+    Plan(plan::Args),
     /// Time the contractions of a suite, and check their results
     Bench(bench::Args),
     /// List the devices, and say why a backend has none
@@ -33,6 +38,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(&args),
+        Command::Plan(args) => plan::main(&args),
         Command::Bench(args) => bench::main(&args),
         Command::Devices => devices::main(),
     };

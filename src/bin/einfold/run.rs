@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use einfold::{Device, Einsum, Operand, Precision, Tensor, TensorDesc};
 
 use crate::failure::{Outcome, note, say};
-use crate::{files, show};
+use crate::{files, planner, show};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,11 +30,14 @@ pub struct Args {
     /// One for each term: a .npy, .npz or .safetensors file, or FILE:NAME for one member of an archive
     #[arg(value_name = "FILE")]
     operands: Vec<PathBuf>,
+    #[command(flatten)]
+    planner: planner::Flags,
 }
 
 pub fn main(args: &Args) -> Outcome {
     let precision = if args.tf32 { Precision::Tf32 } else { Precision::Full };
     let einsum = Einsum::parse(&args.expression)?.strict(args.strict).precision(precision);
+    let einsum = args.planner.apply(einsum)?;
     let operands: Vec<Tensor> = args.operands.iter().map(|path| files::read_tensor(path)).collect::<Outcome<_>>()?;
     let descs: Vec<TensorDesc> = operands.iter().map(Tensor::desc).collect();
 

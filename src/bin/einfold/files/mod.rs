@@ -143,6 +143,11 @@ pub fn check_destination(path: &Path, dtype: DType) -> Outcome {
     format.and_then(|_| atomic::check(path)).map_err(|failure| failure.about(path.display()))
 }
 
+/// Finds out before the work is done whether a file could be written to `path`.
+pub fn check_writable(path: &Path) -> Outcome {
+    atomic::check(path).map_err(|failure| failure.about(path.display()))
+}
+
 /// Writes `tensor` as `.safetensors` if that is the extension of `path`, and otherwise as `.npy`.
 pub fn write_tensor(path: &Path, tensor: &Tensor) -> Outcome {
     let header = if wants_safetensors(path) { safetensors::header } else { npy::header };

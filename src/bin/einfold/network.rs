@@ -1,0 +1,74 @@
+//! Network files: `{"inputs": [[0, 1], [1, 2]], "output": [0, 2], "sizes": {"0": 4, "1": 5, "2": 6}}`.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use einfold::Einsum;
+use serde_json::Value;
+
+use crate::failure::{Failure, Outcome};
+use crate::files;
+
+pub struct Network {
+    pub einsum: Einsum,
+    /// The labels of each tensor, as the expression has them.
+    pub inputs: Vec<Vec<i64>>,
+    pub output: Vec<i64>,
+    pub shapes: Vec<Vec<usize>>,
+    /// What the file calls the labels that are not integers there.
+    names: HashMap<i64, String>,
+}
+
+/// Whether `argument` names a network file, and is not an expression. No expression has a digit, a slash or one dot.
+pub fn is_file(argument: &str) -> bool {
+    let ends = Path::new(argument).extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+    (ends && !argument.contains("...")) || (Path::new(argument).exists() && Einsum::parse(argument).is_err())
+}
+
+impl Network {
+    pub fn read(path: &Path) -> Outcome<Network> {
+        Network::parse(&files::read_text(path)?).map_err(|failure| failure.about(path.display()))
+    }
+
+    /// A label is an integer or a string, and `"1"` is the same as `1`. A term may also be a string of letters.
+    pub fn parse(text: &str) -> Outcome<Network> {
+        let json: Value = serde_json::from_str(text).map_err(Failure::bad_input)?;
+        let term = |value: &Value| match value {
+            Value::String(letters) => Some(letters.chars().map(String::from).collect()),
+            _ => value.as_array()?.iter().map(name).collect::<Option<Vec<String>>>(),
+        };
+        let lacks = |what: &str| Failure::bad_input(format!("a network needs {what}"));
+        let inputs = json["inputs"].as_array().and_then(|terms| terms.iter().map(term).collect::<Option<Vec<_>>>());
+        let inputs = inputs.ok_or_else(|| lacks("\"inputs\": a list of labels for each tensor"))?;
+        let output = term(&json["output"]).ok_or_else(|| lacks("\"output\": a list of labels"))?;
+        let extent = |label: &String| {
+            let extent = json["sizes"][label].as_u64().and_then(|extent| usize::try_from(extent).ok());
+            extent.ok_or_else(|| lacks(&format!("a whole number in \"sizes\" for label {label:?}")))
+        };
+        let shapes = inputs.iter().map(|term| term.iter().map(extent).collect()).collect::<Outcome<_>>()?;
+
+        // Integers keep their values where they can, so that messages name them as the file does.
+        let integer = |label: &String| label.parse::<i64>().ok().filter(|number| number.to_string() == *label);
+        let integers = inputs.iter().flatten().all(|label| integer(label).is_some());
+        let mut numbers: HashMap<&String, i64> = HashMap::new();
+        for label in inputs.iter().flatten() {
+            let next = integer(label).filter(|_| integers).unwrap_or(numbers.len() as i64);
+            numbers.entry(label).or_insert(next);
+        }
+        let unknown = |label: &String| Failure::bad_input(format!("output label {label:?} is in no input"));
+        let number = |label: &String| numbers.get(label).copied().ok_or_else(|| unknown(label));
+        let numbered = |term: &Vec<String>| term.iter().map(number).collect::<Outcome<Vec<i64>>>();
+        let (terms, output) = (inputs.iter().map(numbered).collect::<Outcome<Vec<_>>>()?, numbered(&output)?);
+        let names = numbers.iter().filter(|_| !integers).map(|(&name, &number)| (number, name.clone())).collect();
+        Ok(Network { einsum: Einsum::from_labels(&terms, Some(&output))?, inputs: terms, output, shapes, names })
+    }
+
+    /// A label as the file wrote it.
+    pub fn label(&self, label: i64) -> Value {
+        self.names.get(&label).map_or(label.into(), |name| name.as_str().into())
+    }
+}
+
+fn name(label: &Value) -> Option<String> {
+    label.as_str().map(String::from).or_else(|| label.as_i64().map(|number| number.to_string()))
+}
