@@ -1,10 +1,19 @@
 //! Picks the kernel family for a group.
 
-use super::{Candidate, Limits};
+use super::{Candidate, Limits, direct};
 use crate::program::Group;
 
-/// The family with the lowest modelled time, or `None` if none can run the group. No kernel is built.
-pub(crate) fn choose<'a>(_group: &'a Group, _limits: &'a Limits) -> Option<Candidate<'a>> {
-    let candidates: [Option<Candidate<'a>>; 0] = [];
-    candidates.into_iter().flatten().min_by(|a, b| a.seconds.total_cmp(&b.seconds))
+/// The best few ways of each family to run the group, fastest first; `each` from a family at most. No kernel is built.
+pub(crate) fn candidates<'a>(group: &'a Group, limits: &'a Limits, each: usize) -> Vec<Candidate<'a>> {
+    let mut candidates = Vec::new();
+    if let [step] = &group.steps[..] {
+        candidates.extend(direct::candidates(step, limits, each));
+    }
+    candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    candidates
+}
+
+/// The family with the lowest modelled time, or `None` if none can run the group.
+pub(crate) fn choose<'a>(group: &'a Group, limits: &'a Limits) -> Option<Candidate<'a>> {
+    candidates(group, limits, 1).into_iter().next()
 }

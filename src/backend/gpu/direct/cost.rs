@@ -1,0 +1,87 @@
+//! The modelled time of a shape: the slowest of device memory, the caches, arithmetic, and waiting for loads.
+
+use super::{Shape, THREADS, widest};
+use crate::backend::gpu::Limits;
+use crate::backend::gpu::registers::{Digit, Digits, Pattern, leading};
+use crate::backend::gpu::timing::{self, CACHE_BYTES, LATENCY, WARP};
+use crate::program::Step;
+
+/// A tensor this small stays in each multiprocessor's own cache.
+const NEAR_BYTES: f64 = 64e3;
+
+pub(super) fn seconds(step: &Step, shape: &Shape, limits: &Limits) -> f64 {
+    let (tiling, rank) = (&shape.tiling, step.extents.len());
+    let (kept, reduced) = (tiling.digits(&(0..step.kept)), tiling.digits(&(step.kept..rank)));
+    let blocks = shape.blocks(step) as f64 * shape.parts as f64;
+    let items = (shape.turns() * shape.unroll) as f64;
+    // The outputs and the terms that one warp covers.
+    let (along, across) = match shape.terms_first {
+        true => (WARP.div_ceil(shape.across), shape.across.min(WARP)),
+        false => (shape.along.min(WARP), WARP.div_ceil(shape.along)),
+    };
+    let warp: Digits = leading(&kept, along).chain(leading(&reduced, across)).collect();
+    let mut block: Digits = leading(&kept, shape.along).chain(leading(&reduced, shape.across * shape.unroll)).collect();
+    for (axis, split) in tiling.splits.iter().enumerate().filter(|(_, split)| split.held() > 1) {
+        let gap = split.rest(step.extents[axis]) * split.lanes * split.inner;
+        block.extend([Digit { axis, count: split.inner, scale: 1 }, Digit { axis, count: split.repeat, scale: gap }]);
+    }
+
+    let totals = tiling.held(0..step.kept) as f64;
+    let words = step.compute.size().div_ceil(4) as f64;
+    let warps = (THREADS / WARP) as f64;
+    // Bytes from device memory; bytes through the shared cache for a block; cycles and instructions for a warp.
+    let (mut far, mut cached, mut cycles, mut instructions, mut registers) =
+        (0.0, 0.0, 0.0, 30.0, 24.0 + totals * words);
+    for (index, access) in step.accesses().enumerate() {
+        let (size, strides) = (access.dtype.size(), &access.strides[..]);
+        let (is_input, is_output) = (index < step.inputs.len(), std::ptr::eq(access, &step.output));
+        let (held, width) = (tiling.elements(strides) as f64, tiling.run(strides, widest(access)).width);
+        let requests = held / width as f64 * if is_input { items } else { 1.0 };
+        let request = Pattern::new(warp.iter().copied(), strides, size, width * size);
+        let footprint = Pattern::new(block.iter().copied(), strides, size, size);
+        cycles += requests * request.granules(128).max((width * size) as f64 / 8.0);
+        instructions += requests * (3.0 + if size < 4 { width as f64 } else { 0.0 });
+
+        let bytes = step.elements(access) as f64 * size as f64;
+        let passes = kept.iter().chain(&reduced).rev().take_while(|digit| strides[digit.axis] == 0);
+        let rereads: f64 = if is_input && bytes > CACHE_BYTES { passes.map(|d| d.count as f64).product() } else { 1.0 };
+        far += bytes * rereads * timing::run_penalty(footprint.pieces(32).1);
+        if is_output {
+            let atomics = if !limits.narrow_stores && width * size < 4 { 8.0 } else { 1.0 };
+            cached += warps / shape.across as f64 * requests * request.granules(32) * 32.0 * atomics;
+        } else if bytes > NEAR_BYTES {
+            cached += footprint.granules(32) * 32.0 * if is_input { shape.turns() as f64 } else { 1.0 };
+        }
+        if is_input {
+            registers += (held * shape.unroll as f64 * size as f64 / 4.0).min(48.0);
+        }
+    }
+    let arithmetic = timing::instructions(step, limits) * tiling.held(0..rank) as f64;
+    let indexing = |digits: &Digits| (digits.len() * (5 + step.inputs.len())) as f64;
+    instructions += indexing(&kept) + items * (arithmetic + indexing(&reduced));
+    let shuffled = shape.shuffled(limits);
+    let rounds = (shape.across / shuffled).next_power_of_two().ilog2() as f64;
+    let merges = totals * words * (shuffled.ilog2() as f64 + 2.0 * rounds.min(2.0));
+    cycles += 2.0 * merges;
+    instructions += 2.0 * merges + 8.0 * rounds;
+
+    let resident = (65536.0 / (registers * THREADS as f64)).floor().clamp(1.0, 8.0);
+    let waves = (blocks / (resident * limits.multiprocessors as f64)).max(1.0);
+    let waiting = waves * LATENCY * (shape.turns() as f64 + 0.3 + 0.1 * rounds);
+    let busy = timing::cycles(limits, blocks) * warps;
+    let merging = match shape.parts {
+        1 => 0.0,
+        parts => {
+            limits.launch_seconds
+                + 2.0 * (parts * step.compute.size()) as f64 * step.outputs() as f64 / limits.bandwidth
+        }
+    };
+    let times = [
+        far / limits.bandwidth,
+        timing::cached(limits, blocks * cached),
+        busy * cycles,
+        busy * instructions / 3.0,
+        waiting,
+    ];
+    limits.launch_seconds + timing::overlapped(&times) + merging
+}

@@ -1,0 +1,39 @@
+//! What the cost models of the map, reduce and small families assume of every GPU.
+
+use super::Limits;
+use crate::program::Step;
+
+/// The threads whose accesses coalesce.
+pub(super) const WARP: usize = 32;
+/// A tensor up to this size is read again from the shared cache, not from device memory.
+pub(super) const CACHE_BYTES: f64 = 20e6;
+/// Seconds from a load to its data, on a busy device.
+pub(super) const LATENCY: f64 = 0.7e-6;
+
+/// The seconds that one cycle in each of `blocks` adds to a kernel.
+pub(super) fn cycles(limits: &Limits, blocks: f64) -> f64 {
+    let processors = limits.multiprocessors as f64;
+    // A multiprocessor makes 128 multiply-adds a cycle.
+    (blocks / processors).ceil() * processors * 256.0 / limits.flops_32
+}
+
+/// The seconds that `bytes` take through the shared cache.
+pub(super) fn cached(limits: &Limits, bytes: f64) -> f64 {
+    bytes / (1.6 * limits.bandwidth)
+}
+
+/// How much longer device memory takes in runs of `bytes` than in endless ones.
+pub(super) fn run_penalty(bytes: usize) -> f64 {
+    1.0 + 16.0 / bytes as f64
+}
+
+/// The cost of one point of the step's nest, in 32-bit instructions.
+pub(super) fn instructions(step: &Step, limits: &Limits) -> f64 {
+    let each = if step.compute.is_complex() { 4.0 } else { 1.0 };
+    step.joins.len().max(1) as f64 * each * limits.flops_32 / limits.flops(step.compute)
+}
+
+/// The time of activities that overlap, though never perfectly.
+pub(super) fn overlapped(times: &[f64]) -> f64 {
+    times.iter().map(|time| time.powi(4)).sum::<f64>().sqrt().sqrt()
+}
