@@ -55,7 +55,11 @@ impl Device {
     /// # Errors
     /// [`Error::BackendUnavailable`] if the feature `cuda`, the driver, NVRTC or the card is missing.
     pub fn cuda(ordinal: usize) -> Result<Device> {
-        Device::opened_once("cuda", ordinal, || Err(not_compiled("cuda")))
+        #[cfg(feature = "cuda")]
+        let open = || backend::cuda::open(ordinal);
+        #[cfg(not(feature = "cuda"))]
+        let open = || Err(not_compiled("cuda"));
+        Device::opened_once("cuda", ordinal, open)
     }
 
     /// The wgpu adapter with this index; the most capable is 0.

@@ -1,6 +1,8 @@
 //! Steps to kernels: the trait that each kind of device implements.
 
 pub(crate) mod cpu;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod gpu;
 mod host;

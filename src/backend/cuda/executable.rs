@@ -1,0 +1,188 @@
+//! A compiled program, and how it is queued.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUstream};
+use smallvec::SmallVec;
+
+use super::card::Card;
+use super::cublas::Matmul;
+use super::graph::Graphs;
+use super::kernels::Function;
+use super::operation::{Argument, Code, Operation, workspace, workspace_offset};
+use super::queue::{DeviceBuffer, Queue};
+use super::route::{Allowance, Route};
+use super::tune;
+use crate::backend::{Binding, CompileOptions, Executable, Memory};
+use crate::error::{Error, Result};
+use crate::program::{Group, Place, Program};
+use crate::types::Scalar;
+
+/// The words of the longest argument list that needs no allocation.
+const WORDS: usize = 256;
+
+/// One launch or call, ready to queue.
+pub(crate) enum Command {
+    Kernel { function: Arc<Function>, blocks: u32, arguments: Vec<Argument>, as_structure: bool },
+    Library(Box<Matmul>),
+}
+
+/// Compiles the operations of several routes together. A route is `None` if the library refuses its product.
+pub(crate) fn prepare(card: &'static Card, routes: &[Route]) -> Vec<Result<Option<Vec<Command>>>> {
+    let operations: Vec<_> = routes.iter().map(|route| card.model.operations(route)).collect();
+    let codes = operations.iter().flatten().flatten().filter_map(|operation| match operation {
+        Operation::Kernel(launch) => Some(&launch.code),
+        Operation::Library(_) => None,
+    });
+    let mut functions = card.kernels.get(&card.context, &codes.collect::<Vec<_>>()).into_iter();
+    let _entered = card.context.enter();
+    let mut command = |operation: Operation| match operation {
+        Operation::Library(gemm) => {
+            let matmul = card.library().and_then(|library| Matmul::new(library, gemm));
+            Ok(matmul.map(|matmul| Command::Library(Box::new(matmul))))
+        }
+        Operation::Kernel(launch) => Ok(functions.next().transpose()?.map(|function| {
+            let as_structure = matches!(launch.code, Code::Tile(_));
+            let blocks = if as_structure { launch.blocks.min(function.resident_blocks) } else { launch.blocks };
+            Command::Kernel { function, blocks: blocks as u32, arguments: launch.arguments, as_structure }
+        })),
+    };
+    let route = |operations: Option<Vec<Operation>>| {
+        let Some(operations) = operations else { return Ok(None) };
+        // Every operation takes its function, also after a failure, so that later routes get their own.
+        let commands: Vec<Result<Option<Command>>> = operations.into_iter().map(&mut command).collect();
+        commands.into_iter().collect()
+    };
+    operations.into_iter().map(route).collect()
+}
+
+impl Command {
+    /// # Safety
+    /// The context is current, and `address` gives memory that holds every element that the command touches.
+    pub unsafe fn queue(
+        &self,
+        card: &Card,
+        address: impl Fn(Place) -> u64,
+        scalars: &[Scalar],
+        stream: CUstream,
+    ) -> Result<()> {
+        match self {
+            Command::Kernel { function, blocks, arguments, as_structure } => {
+                let mut words = SmallVec::<[u64; WORDS]>::new();
+                words.extend(arguments.iter().map(|argument| match *argument {
+                    Argument::Pointer(place) => address(place),
+                    Argument::Value(parameter) => parameter.bits(scalars),
+                }));
+                let (count, first) = (if *as_structure { 1 } else { words.len() }, words.as_mut_ptr());
+                let mut pointers = SmallVec::<[*mut c_void; WORDS]>::new();
+                pointers.extend((0..count).map(|word| first.wrapping_add(word).cast()));
+                let Function { handle, threads, shared_bytes, .. } = &**function;
+                let (pointers, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
+                // SAFETY: the words are the kernel's arguments, and the driver copies them before it returns.
+                let status = unsafe {
+                    sys::cuLaunchKernel(handle.0, *blocks, 1, 1, *threads, 1, 1, *shared_bytes, stream, pointers, extra)
+                };
+                card.context.check(function.name, status)
+            }
+            Command::Library(matmul) => {
+                let gemm = &matmul.gemm;
+                let addend = gemm.addend.unwrap_or(gemm.d.place);
+                let places = [gemm.a.place, gemm.b.place, addend, gemm.d.place, workspace(gemm.workspace_offset)];
+                // SAFETY: the caller vouches for the context and the memory.
+                let queued = unsafe { matmul.queue(places.map(address), scalars, stream) };
+                queued.map_err(|log| card.context.failure("cuBLASLt", &log))
+            }
+        }
+    }
+}
+
+/// The address at which a device's memory starts.
+#[inline]
+pub(crate) fn base(memory: Memory<'_>) -> Result<u64> {
+    let buffer = match memory {
+        Memory::Device(buffer) => buffer.downcast_ref::<DeviceBuffer>(),
+        Memory::Host(_) => None,
+    };
+    let foreign = || Error::DeviceMismatch { expected: "cuda".into(), actual: "another device".into() };
+    buffer.map(|buffer| buffer.address).ok_or_else(foreign)
+}
+
+pub(crate) struct Compiled {
+    queue: Arc<Queue>,
+    /// Before the commands, whose kernels they use.
+    graphs: Graphs,
+    commands: Vec<Command>,
+    /// The bytes of an element of each argument.
+    sizes: Vec<usize>,
+    /// Where each temporary lies in a run's memory, which starts with the workspace.
+    temporaries: Vec<usize>,
+    bytes: usize,
+}
+
+impl Compiled {
+    pub fn new(queue: &Arc<Queue>, program: &Program, options: CompileOptions) -> Result<Compiled> {
+        let (card, allowed) = (queue.card, program.workspace());
+        let declined = || Error::Compilation { kernel: "of a step".into(), log: "no kernel family can run it".into() };
+        let choose = |(group, estimate): (&Group, &crate::program::Estimate)| {
+            let tuned = options.tune.then(|| tune::fastest(queue, group, allowed)).flatten();
+            tuned.or_else(|| card.route(group, estimate.workspace)).ok_or_else(declined)
+        };
+        let mut routes = program.groups.iter().zip(&program.estimates).map(choose).collect::<Result<Vec<Route>>>()?;
+        let mut commands = Vec::new();
+        for (number, prepared) in prepare(card, &routes).into_iter().enumerate() {
+            commands.extend(match prepared? {
+                Some(commands) => commands,
+                None => {
+                    let allowance = Allowance { workspace: allowed, library: false };
+                    routes[number] = card.model.best(&program.groups[number], allowance).ok_or_else(declined)?;
+                    prepare(card, &routes[number..=number]).remove(0)?.ok_or_else(declined)?
+                }
+            });
+        }
+        let mut sizes = Vec::new();
+        for access in program.groups.iter().flat_map(|group| &group.steps).flat_map(|step| step.accesses()) {
+            if let Place::Argument(index) = access.place {
+                sizes.resize(sizes.len().max(index + 1), 0);
+                sizes[index] = access.dtype.size();
+            }
+        }
+        let mut bytes = routes.iter().map(|route| route.estimate.workspace).max().unwrap_or(0);
+        let start = |&arena: &usize| {
+            let start = bytes.next_multiple_of(256);
+            bytes = start.saturating_add(arena).min(isize::MAX as usize);
+            start
+        };
+        let arenas: Vec<usize> = program.arenas.iter().map(start).collect();
+        let temporaries =
+            program.temporaries.iter().map(|part| arenas[part.arena].saturating_add(part.offset)).collect();
+        let graphs = Graphs::new(commands.len(), program.seconds());
+        Ok(Compiled { queue: queue.clone(), graphs, commands, sizes, temporaries, bytes })
+    }
+}
+
+impl Executable for Compiled {
+    unsafe fn run(&self, arguments: &[Binding<'_>], scalars: &[Scalar]) -> Result<()> {
+        let card = self.queue.card;
+        let _entered = card.context.enter();
+        let scratch = self.queue.lease(self.bytes)?;
+        // The origins of the arguments, and then the run's own memory.
+        let mut origins = SmallVec::<[u64; 64]>::new();
+        for (binding, size) in arguments.iter().zip(&self.sizes) {
+            origins.push(base(binding.memory)? + (binding.offset * size) as u64);
+        }
+        origins.push(scratch.address);
+        let address = |place: Place| match place {
+            Place::Argument(index) => origins[index],
+            Place::Temporary(index) | Place::Local(index) => {
+                scratch.address + workspace_offset(place).unwrap_or_else(|| self.temporaries[index]) as u64
+            }
+        };
+        let queue_all = |stream: CUstream| {
+            // SAFETY: the caller vouches for the arguments, and the lease has the program's bytes.
+            self.commands.iter().try_for_each(|command| unsafe { command.queue(card, address, scalars, stream) })
+        };
+        self.graphs.run(&self.queue, &origins, scalars, queue_all)
+    }
+}

@@ -1,0 +1,162 @@
+//! Compiled kernels: in memory, else on disk, else from NVRTC.
+
+use std::ffi::CString;
+use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
+use rustc_hash::FxHashMap;
+
+use super::disk::Disk;
+use super::driver::{self, Context, Handle};
+use super::lock;
+use super::nvrtc::Compiler;
+use super::operation::Code;
+use crate::error::{Error, Result};
+
+/// The most kernels that stay loaded when no plan holds them.
+const CAPACITY: usize = 1024;
+
+/// A loaded kernel.
+pub(crate) struct Function {
+    context: &'static Context,
+    module: Handle<sys::CUmod_st>,
+    pub handle: Handle<sys::CUfunc_st>,
+    pub name: &'static str,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    /// How many of its blocks the card runs at once.
+    pub resident_blocks: usize,
+}
+
+impl Function {
+    fn load(context: &'static Context, code: &Code, image: &[u8]) -> Result<Function> {
+        let check = |status: CUresult| match status {
+            CUresult::CUDA_SUCCESS => Ok(()),
+            _ => Err(Error::Compilation { kernel: code.name().into(), log: driver::describe(status) }),
+        };
+        let (_entered, mut module, mut blocks) = (context.enter(), ptr::null_mut(), 0);
+        // SAFETY: the image is a whole output of NVRTC.
+        check(unsafe { sys::cuModuleLoadData(&mut module, image.as_ptr().cast()) })?;
+        let (name, threads, shared_bytes) = (code.name(), code.threads() as u32, code.shared_bytes() as u32);
+        let (module, handle) = (Handle(module), Handle(ptr::null_mut()));
+        let mut function = Function { context, module, handle, name, threads, shared_bytes, resident_blocks: 0 };
+        let name = CString::new(name).unwrap_or_default();
+        // SAFETY: the module is loaded, and each call writes only through the pointer that it is given.
+        unsafe {
+            check(sys::cuModuleGetFunction(&mut function.handle.0, function.module.0, name.as_ptr()))?;
+            let (handle, limit) =
+                (function.handle.0, CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+            check(sys::cuFuncSetAttribute(handle, limit, shared_bytes as i32))?;
+            let shared_bytes = shared_bytes as usize;
+            check(sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, handle, threads as i32, shared_bytes))?;
+        }
+        function.resident_blocks = blocks.max(1) as usize * context.hardware.multiprocessors;
+        Ok(function)
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        let _entered = self.context.enter();
+        // SAFETY: after the wait no launch of the module is queued, and none can follow.
+        unsafe {
+            sys::cuCtxSynchronize();
+            sys::cuModuleUnload(self.module.0);
+        }
+    }
+}
+
+/// Empty until the kernel is loaded. Its lock makes threads that want the same kernel compile it once.
+type Slot = Arc<Mutex<Option<Arc<Function>>>>;
+
+#[derive(Default)]
+struct Loaded {
+    /// Each with the time of its last use.
+    slots: FxHashMap<Code, (Slot, u64)>,
+    clock: u64,
+}
+
+pub(crate) struct Kernels {
+    compiler: Compiler,
+    target: String,
+    /// All that an image or a timing depends on, beside the source.
+    pub stamp: String,
+    pub disk: Option<Disk>,
+    loaded: Mutex<Loaded>,
+}
+
+impl Kernels {
+    pub fn new(compiler: Compiler, context: &Context) -> Result<Kernels> {
+        let (arch, (major, minor)) = (context.hardware.arch, compiler.version);
+        let target = compiler.target(arch).filter(|_| major as u32 <= context.version / 1000).ok_or_else(|| {
+            let reason =
+                format!("NVRTC {major}.{minor} cannot compile for sm_{arch} under CUDA {}", context.version / 1000);
+            driver::unavailable(reason, "Install NVRTC 12, which serves older cards and drivers")
+        })?;
+        let stamp = format!("{}, driver {}, NVRTC {major}.{minor}", context.product, context.version);
+        Ok(Kernels { compiler, target, stamp, disk: Disk::from_environment(), loaded: Mutex::default() })
+    }
+
+    fn slot(&self, code: &Code) -> Slot {
+        let loaded = &mut *lock(&self.loaded);
+        loaded.clock += 1;
+        if let Some((slot, used)) = loaded.slots.get_mut(code) {
+            *used = loaded.clock;
+            return slot.clone();
+        }
+        if loaded.slots.len() >= CAPACITY {
+            let mut times: Vec<u64> = loaded.slots.values().map(|&(_, used)| used).collect();
+            let (_, &mut oldest_kept, _) = times.select_nth_unstable(CAPACITY / 4);
+            loaded.slots.retain(|_, (_, used)| *used >= oldest_kept);
+        }
+        loaded.slots.entry(code.clone()).or_insert((Slot::default(), loaded.clock)).0.clone()
+    }
+
+    fn build(&self, context: &'static Context, code: &Code) -> Result<Function> {
+        let (source, target) = (code.source(), self.target.clone() + if code.is_specific() { "a" } else { "" });
+        let key = format!("kernel for {target}, {}\n{source}", self.stamp);
+        let stored = self.disk.as_ref().and_then(|disk| disk.read(&key));
+        if let Some(function) = stored.and_then(|image| Function::load(context, code, &image).ok()) {
+            return Ok(function);
+        }
+        tracing::debug!(kernel = code.name(), "compiling");
+        let image = self.compiler.compile(code.name(), &source, &target)?;
+        self.disk.iter().for_each(|disk| disk.write(&key, &image));
+        Function::load(context, code, &image)
+    }
+
+    /// The function for each of `codes`. Those that are new compile in parallel.
+    pub fn get(&self, context: &'static Context, codes: &[&Code]) -> Vec<Result<Arc<Function>>> {
+        let mut seen: FxHashMap<&Code, Slot> = FxHashMap::default();
+        let slots: Vec<Slot> =
+            codes.iter().map(|code| seen.entry(code).or_insert_with(|| self.slot(code)).clone()).collect();
+        let fill = |code: &Code, slot: &Slot| {
+            let mut slot = lock(slot);
+            match &*slot {
+                Some(function) => Ok(function.clone()),
+                None => Ok(slot.insert(Arc::new(self.build(context, code)?)).clone()),
+            }
+        };
+        let missing: Vec<_> =
+            seen.iter().filter(|(_, slot)| slot.try_lock().is_ok_and(|slot| slot.is_none())).collect();
+        if missing.len() > 1 {
+            let next = AtomicUsize::new(0);
+            let work = || {
+                while let Some((code, slot)) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {
+                    // A failure is met again below, and reported there.
+                    drop(fill(code, slot));
+                }
+            };
+            // Threads of our own: a pool's would steal other work while they hold a slot's lock.
+            let threads = std::thread::available_parallelism().map_or(1, usize::from).min(missing.len());
+            std::thread::scope(|scope| {
+                (1..threads)
+                    .for_each(|_| drop(std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, work)));
+                work();
+            });
+        }
+        codes.iter().zip(&slots).map(|(code, slot)| fill(code, slot)).collect()
+    }
+}

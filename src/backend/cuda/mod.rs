@@ -1,0 +1,107 @@
+//! The CUDA backend. The driver, NVRTC and cuBLASLt are loaded at run time.
+//!
+//! `route` prices the ways to run a group: the portable families, `tile` and `gemm`, with copies from `pack`. It needs
+//! no card. `executable` compiles the chosen routes and queues them.
+
+mod card;
+mod cublas;
+mod disk;
+mod driver;
+mod executable;
+mod gemm;
+mod graph;
+mod hardware;
+mod kernels;
+mod libraries;
+mod nvrtc;
+mod operation;
+mod pack;
+mod queue;
+mod route;
+mod tile;
+mod tune;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::{Backend, Buffer, Capabilities, CompileOptions, Executable, Memory};
+use crate::error::Result;
+use crate::program::{CostModel, Estimate, Group, Program};
+use card::Card;
+use executable::Compiled;
+use queue::{DeviceBuffer, Queue};
+
+/// No lock here guards a state that a panic could leave half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One stream on one card.
+pub(crate) struct Cuda {
+    queue: Arc<Queue>,
+    capabilities: Capabilities,
+}
+
+/// The card with this ordinal, on a stream of its own.
+pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Backend>> {
+    Ok(Arc::new(Cuda::new(Queue::new(Card::get(ordinal)?)?)))
+}
+
+impl Cuda {
+    fn new(queue: Queue) -> Cuda {
+        let context = &queue.card.context;
+        let (hardware, gibibytes) = (&context.hardware, context.total_memory as f64 / f64::from(1 << 30));
+        let capabilities = Capabilities {
+            name: context.name.clone(),
+            description: format!(
+                "{}, sm_{}, {} multiprocessors, {gibibytes:.0} GiB",
+                queue.card.kernels.stamp, hardware.arch, hardware.multiprocessors
+            ),
+            total_memory: context.total_memory,
+            is_host: false,
+            needs_alignment: true,
+            unsupported: Vec::new(),
+        };
+        Cuda { queue: Arc::new(queue), capabilities }
+    }
+}
+
+impl CostModel for Cuda {
+    fn estimate(&self, group: &Group) -> Option<Estimate> {
+        self.queue.card.route(group, self.capabilities.total_memory / 8).map(|route| route.estimate)
+    }
+}
+
+impl Backend for Cuda {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        Ok(Buffer::Device(Box::new(DeviceBuffer::allocate(&self.queue, bytes)?)))
+    }
+
+    fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
+        let buffer = DeviceBuffer::allocate(&self.queue, bytes.len())?;
+        if !bytes.is_empty() {
+            // SAFETY: the buffer has that many bytes.
+            unsafe { self.queue.upload(buffer.address, bytes) }?;
+        }
+        Ok(Buffer::Device(Box::new(buffer)))
+    }
+
+    unsafe fn download(&self, memory: Memory<'_>, start: usize, into: &mut [u8]) -> Result<()> {
+        if into.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { self.queue.download(executable::base(memory)? + start as u64, into) }
+    }
+
+    fn compile(&self, program: &Program, options: CompileOptions) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Compiled::new(&self.queue, program, options)?))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.queue.synchronize()
+    }
+}

@@ -1,0 +1,86 @@
+//! What a route through a group queues, before anything is compiled.
+
+use super::gemm::Gemm;
+use super::tile;
+use crate::backend::gpu::kernel::Kernel;
+use crate::backend::gpu::{Parameter, print};
+use crate::program::Place;
+
+/// Temporaries from this index on are bytes of the group's workspace.
+const WORKSPACE: usize = 1 << (usize::BITS - 1);
+
+/// The place at this byte of the group's workspace.
+pub(crate) fn workspace(offset: usize) -> Place {
+    Place::Temporary(WORKSPACE | offset)
+}
+
+/// The inverse of [`workspace`].
+pub(crate) fn workspace_offset(place: Place) -> Option<usize> {
+    match place {
+        Place::Temporary(index) => index.checked_sub(WORKSPACE),
+        _ => None,
+    }
+}
+
+/// A kernel, as the key of the cache.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Code {
+    Portable(Box<Kernel>),
+    /// It takes its arguments as one structure, and any number of blocks does all the work.
+    Tile(Box<tile::Spec>),
+}
+
+impl Code {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Code::Portable(kernel) => kernel.name,
+            Code::Tile(_) => tile::ENTRY,
+        }
+    }
+
+    pub fn source(&self) -> String {
+        match self {
+            Code::Portable(kernel) => print::cuda::source(kernel),
+            Code::Tile(spec) => tile::source(spec),
+        }
+    }
+
+    pub fn threads(&self) -> usize {
+        match self {
+            Code::Portable(kernel) => kernel.threads,
+            Code::Tile(spec) => spec.threads(),
+        }
+    }
+
+    pub fn shared_bytes(&self) -> usize {
+        match self {
+            Code::Portable(kernel) => print::cuda::shared_bytes(kernel),
+            Code::Tile(spec) => spec.shared_bytes(),
+        }
+    }
+
+    /// Whether it uses instructions that only the exact architecture has.
+    pub fn is_specific(&self) -> bool {
+        matches!(self, Code::Tile(spec) if spec.is_specific())
+    }
+}
+
+/// One word of a kernel's arguments.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Argument {
+    Pointer(Place),
+    Value(Parameter),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct KernelLaunch {
+    pub code: Code,
+    pub blocks: usize,
+    pub arguments: Vec<Argument>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Operation {
+    Kernel(KernelLaunch),
+    Library(Gemm),
+}

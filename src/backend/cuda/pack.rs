@@ -1,0 +1,136 @@
+//! Copies that put a product's tensors into the order that its kernel likes best.
+
+use smallvec::{SmallVec, smallvec};
+
+use super::operation::workspace;
+use crate::program::{ALIGNMENT, Access, Epilogue, Input, Role, Step};
+use crate::types::{DType, Reducer, Strides, Unary};
+
+/// The index of the result, after the two inputs.
+const RESULT: usize = 2;
+
+type Axes = SmallVec<[usize; 8]>;
+
+/// A product with some of its tensors in the workspace.
+pub(crate) struct Packed {
+    /// The copies of inputs.
+    pub before: SmallVec<[Step; 2]>,
+    pub product: Step,
+    /// The copy of the result, with the epilogue.
+    pub after: Option<Step>,
+    /// The bytes of workspace, a multiple of 256.
+    pub bytes: usize,
+}
+
+fn access(step: &Step, tensor: usize) -> &Access {
+    if tensor == RESULT { &step.output } else { &step.inputs[tensor].access }
+}
+
+fn owners(role: Role) -> &'static [usize] {
+    match role {
+        Role::Batch => &[RESULT, 0, 1],
+        Role::Left => &[0, RESULT],
+        Role::Right => &[1, RESULT],
+        Role::Summed => &[0, 1],
+    }
+}
+
+/// The axis along which a tensor's elements lie closest.
+pub(crate) fn fastest_axis(access: &Access) -> Option<usize> {
+    let moving = (0..access.strides.len()).filter(|&axis| access.strides[axis] != 0);
+    moving.min_by_key(|&axis| access.strides[axis].unsigned_abs())
+}
+
+/// The axes of a role, fastest first: as a tensor that stays has them, or else as spares a copy a transposition.
+fn order(step: &Step, packed: [bool; 3], role: Role) -> Axes {
+    let say = |&&tensor: &&usize| {
+        let leads = fastest_axis(access(step, tensor)).is_some_and(|axis| step.role(axis) == role);
+        (!packed[tensor], leads, step.elements(access(step, tensor)))
+    };
+    let strides = &access(step, *owners(role).iter().max_by_key(say).unwrap_or(&0)).strides;
+    let mut axes: Axes = step.axes(role).collect();
+    axes.sort_by_key(|&axis| strides[axis].unsigned_abs());
+    axes
+}
+
+/// The strides of a packed tensor, and its elements with padding. `None` on overflow.
+fn layout(step: &Step, packed: [bool; 3], tensor: usize, dtype: DType) -> Option<(Strides, usize)> {
+    let old = access(step, tensor);
+    let mut roles = [[Role::Summed, Role::Left], [Role::Summed, Role::Right], [Role::Right, Role::Left]][tensor];
+    if fastest_axis(old).is_some_and(|axis| order(step, packed, roles[1]).first() == Some(&axis)) {
+        roles.swap(0, 1);
+    }
+    let axes = roles.into_iter().chain([Role::Batch]).flat_map(|role| order(step, packed, role));
+    let (mut strides, mut next, mut last, mut padded) = (smallvec![0; step.extents.len()], 1usize, None, false);
+    let strides_mut: &mut Strides = &mut strides;
+    for axis in axes.filter(|&axis| old.strides[axis] != 0) {
+        // The first run that no other tensor breaks is padded, so that every row starts on a vector.
+        let continues = last.is_none_or(|last: usize| {
+            let mut staying =
+                owners(step.role(axis)).iter().filter(|&&t| !packed[t]).map(|&t| &access(step, t).strides);
+            step.role(last) == step.role(axis) && staying.all(|s| s[axis] == s[last] * step.extents[last] as isize)
+        });
+        if !continues && !std::mem::replace(&mut padded, true) && next >= 8 {
+            next = next.next_multiple_of(ALIGNMENT / dtype.size());
+        }
+        strides_mut[axis] = next as isize;
+        next = next.checked_mul(step.extents[axis]).filter(|&elements| elements < 1 << 48)?;
+        last = Some(axis);
+    }
+    Some((strides, next))
+}
+
+/// The step that copies `input` to `output` over the axes of `step` that `output` has.
+fn copy(step: &Step, input: Input, epilogue: Epilogue, output: Access, compute: DType) -> Step {
+    let extents =
+        step.extents.iter().zip(&output.strides).map(|(&extent, &stride)| if stride == 0 { 1 } else { extent });
+    let (extents, kept, precision) = (extents.collect(), step.extents.len(), step.precision);
+    let (inputs, joins, reducer) = (smallvec![input], SmallVec::new(), Reducer::Sum);
+    Step { extents, kept, inputs, joins, reducer, compute, precision, epilogue, output }.canonical(0)
+}
+
+fn plain(access: Access, conjugate: bool) -> Input {
+    Input { access, conjugate, unary: Unary::Identity, scale: None }
+}
+
+/// `step` with the chosen inputs, and perhaps the result, packed. Its inputs are plain.
+pub(crate) fn pack(step: &Step, packed: [bool; 3]) -> Option<Packed> {
+    let mut all = Packed { before: SmallVec::new(), product: step.clone(), after: None, bytes: 0 };
+    for tensor in (0..3).filter(|&tensor| packed[tensor]) {
+        let old = access(step, tensor).clone();
+        // A result is rounded only once.
+        let dtype = if tensor == RESULT && step.epilogue != Epilogue::default() { step.compute } else { old.dtype };
+        let (strides, elements) = layout(step, packed, tensor, dtype)?;
+        let new = Access { place: workspace(all.bytes), dtype, strides, aligned: true };
+        all.bytes += (elements * dtype.size()).next_multiple_of(256);
+        if tensor == RESULT {
+            let epilogue = std::mem::take(&mut all.product.epilogue);
+            all.after = Some(copy(step, plain(new.clone(), false), epilogue, old, step.compute));
+            all.product.output = new;
+        } else {
+            let input = std::mem::replace(&mut all.product.inputs[tensor], plain(new.clone(), false));
+            all.before.push(copy(step, input, Epilogue::default(), new, dtype.accumulator()));
+        }
+    }
+    all.product = all.product.canonical(0);
+    Some(all)
+}
+
+/// `step` as a product that writes `parts` dense partial sums from byte `offset` of the workspace on, and the step
+/// that adds them in a fixed order.
+pub(crate) fn split(step: &Step, parts: usize, offset: usize) -> (Step, Step) {
+    let mut strides: Strides = smallvec![0; step.extents.len()];
+    let mut next = 1;
+    for axis in (0..step.kept).rev() {
+        strides[axis] = next;
+        next *= step.extents[axis] as isize;
+    }
+    let mut partial = Access { place: workspace(offset), dtype: step.compute, strides, aligned: true };
+    let product = Step { epilogue: Epilogue::default(), output: partial.clone(), ..step.clone() };
+    // The first summed axis now counts the parts.
+    partial.strides[step.kept] = next;
+    let mut total = Step { inputs: smallvec![plain(partial, false)], joins: SmallVec::new(), ..step.clone() };
+    total.extents[step.kept..].fill(1);
+    total.extents[step.kept] = parts;
+    (product, total.canonical(0))
+}

@@ -1,0 +1,227 @@
+//! The cost model: the ways to run a group, and the cheapest of them.
+
+use std::sync::Mutex;
+
+use rustc_hash::FxHashMap;
+
+use super::gemm::{self, Gemm};
+use super::hardware::{Hardware, LAUNCH_SECONDS};
+use super::operation::{Argument, Code, KernelLaunch, Operation, workspace};
+use super::pack::{self, Packed};
+use super::{lock, tile};
+use crate::backend::gpu::{self, Limits, Source};
+use crate::program::{Access, Estimate, Group, Place, Role, Step};
+
+/// Steps that the portable families finish sooner than this are not worth the library's start-up.
+const LIBRARY_SECONDS: f64 = 12e-6;
+
+/// The most searches for a tiling that are remembered.
+const REMEMBERED: usize = 4096;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Part {
+    /// Number `rank` among the portable candidates, `each` from a family. Its own workspace starts at byte `offset`.
+    Portable {
+        group: Box<Group>,
+        each: usize,
+        rank: usize,
+        offset: usize,
+    },
+    Tile(Box<Step>, tile::Choice),
+    Library(Gemm),
+}
+
+/// One way to run a group.
+#[derive(Clone, Debug)]
+pub(crate) struct Route {
+    pub estimate: Estimate,
+    pub parts: Vec<Part>,
+}
+
+/// What a route may use.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Allowance {
+    pub workspace: usize,
+    pub library: bool,
+}
+
+pub(crate) struct Model {
+    pub hardware: Hardware,
+    pub limits: Limits,
+    /// The best tiling for steps without their places, and whether the sum may be split.
+    tilings: Mutex<FxHashMap<(Step, bool), Option<tile::Choice>>>,
+}
+
+impl Model {
+    pub fn new(hardware: Hardware) -> Model {
+        let limits = Limits {
+            workgroup_memory: hardware.shared_bytes,
+            multiprocessor_memory: hardware.shared_bytes + 1024,
+            threads: 1024,
+            subgroup: Some(32),
+            multiprocessors: hardware.multiprocessors,
+            bandwidth: hardware.bandwidth,
+            flops_32: 2.0 * hardware.single_rate() * hardware.cycles(),
+            flops_64: hardware.cycles() * if hardware.fast_f64 { hardware.single_rate() } else { 4.0 },
+            launch_seconds: 1.5 * LAUNCH_SECONDS,
+            wide_indices: true,
+            buffers: 64,
+            narrow_stores: true,
+        };
+        Model { hardware, limits, tilings: Mutex::default() }
+    }
+
+    /// The route with the lowest modelled time. Only a portable one may need more workspace than is allowed.
+    pub fn best(&self, group: &Group, allowance: Allowance) -> Option<Route> {
+        self.routes(group, allowance, 1).into_iter().next()
+    }
+
+    /// Routes, the best first. With a `breadth` over 1 they include some that the model holds to be slower, and that
+    /// many tilings for each arrangement of the tensors.
+    pub fn routes(&self, group: &Group, allowance: Allowance, breadth: usize) -> Vec<Route> {
+        let mut routes = Vec::new();
+        let each = breadth.div_ceil(2);
+        for (rank, candidate) in gpu::candidates(group, &self.limits, each).iter().enumerate() {
+            let part = Part::Portable { group: Box::new(group.clone()), each, rank, offset: 0 };
+            routes.push(Route { estimate: candidate.estimate(), parts: vec![part] });
+        }
+        if let [step] = &group.steps[..]
+            && step.is_product()
+            && step.inputs.iter().all(|input| input.is_plain())
+            && step.kept < step.extents.len()
+            && [Role::Left, Role::Right].into_iter().all(|role| step.axes(role).next().is_some())
+        {
+            self.add_products(step, allowance, breadth, &mut routes);
+        }
+        let key = |route: &Route| (route.estimate.workspace > allowance.workspace, route.estimate.seconds);
+        routes.sort_by(|x, y| key(x).partial_cmp(&key(y)).unwrap_or(std::cmp::Ordering::Equal));
+        routes
+    }
+
+    /// Adds the tile and library routes, with each choice of tensors to pack that might pay.
+    fn add_products(&self, step: &Step, allowance: Allowance, breadth: usize, routes: &mut Vec<Route>) {
+        let hardware = &self.hardware;
+        let bound = |routes: &[Route]| {
+            let fitting = routes.iter().map(|route| route.estimate).filter(|e| e.workspace <= allowance.workspace);
+            fitting.fold(f64::INFINITY, |least, estimate| least.min(estimate.seconds))
+                * if breadth > 1 { 1.6 } else { 1.0 }
+        };
+        let math = tile::math(step, hardware);
+        let library = allowance.library && gemm::suits(step, hardware) && bound(routes) > LIBRARY_SECONDS;
+        let moving = |access: &Access| step.elements(access) as f64 * access.dtype.size() as f64 / hardware.bandwidth;
+        let times = [&step.inputs[0].access, &step.inputs[1].access, &step.output].map(moving);
+        let floor = times.iter().sum::<f64>() + 1.5 * LAUNCH_SECONDS;
+        // Tiles write any layout well, unless each matrix of a batch has only single elements in it.
+        let interleaved = pack::fastest_axis(&step.output).is_some_and(|axis| step.role(axis) == Role::Batch);
+        for mask in 0..if math.is_some() || library { 8 } else { 0 } {
+            let chosen = [mask & 1 != 0, mask & 2 != 0, mask & 4 != 0];
+            let copies: f64 = (0..3).filter(|&t| chosen[t]).map(|t| 2.0 * times[t] + LAUNCH_SECONDS).sum();
+            if copies + floor >= bound(routes) {
+                continue;
+            }
+            let Some(packed) = pack::pack(step, chosen).filter(|packed| packed.bytes <= allowance.workspace) else {
+                continue;
+            };
+            let add = |route: Option<Route>, routes: &mut Vec<Route>| {
+                routes.extend(route.filter(|route| route.estimate.workspace <= allowance.workspace));
+            };
+            if library && let Some(mut gemm) = Gemm::new(&packed.product, hardware) {
+                if packed.bytes + gemm.workspace > allowance.workspace {
+                    gemm.workspace = 0;
+                }
+                gemm.workspace_offset = packed.bytes;
+                let seconds = gemm.seconds(&packed.product, hardware);
+                let estimate = Estimate { family: "library", seconds, workspace: packed.bytes + gemm.workspace };
+                add(self.around(&packed, estimate, Part::Library(gemm), None), routes);
+            }
+            let Some(math) = math.filter(|_| !chosen[2] || interleaved) else { continue };
+            for may_split in [true, false] {
+                let before = routes.len();
+                for choice in self.tilings(&packed.product, math, may_split, breadth) {
+                    add(self.tiled(&packed, choice), routes);
+                }
+                if routes.len() > before {
+                    break;
+                }
+            }
+        }
+    }
+
+    fn tilings(&self, step: &Step, math: tile::Math, may_split: bool, breadth: usize) -> Vec<tile::Choice> {
+        if breadth > 1 {
+            return tile::search(step, math, &self.hardware, may_split, breadth);
+        }
+        let mut key = (step.clone(), may_split);
+        key.0.accesses_mut().for_each(|access| access.place = Place::Argument(0));
+        let known = lock(&self.tilings).get(&key).copied();
+        let choice = known.unwrap_or_else(|| {
+            let choice = tile::search(step, math, &self.hardware, may_split, 1).pop();
+            let mut tilings = lock(&self.tilings);
+            if tilings.len() >= REMEMBERED {
+                tilings.clear();
+            }
+            tilings.insert(key, choice);
+            choice
+        });
+        choice.into_iter().collect()
+    }
+
+    pub fn tiled(&self, packed: &Packed, choice: tile::Choice) -> Option<Route> {
+        let step = &packed.product;
+        let mut estimate = Estimate { family: "tile", seconds: choice.seconds, workspace: packed.bytes };
+        if choice.splits == 1 {
+            return self.around(packed, estimate, Part::Tile(Box::new(step.clone()), choice), None);
+        }
+        let bytes = step.outputs().checked_mul(choice.splits * step.compute.size()).filter(|&bytes| bytes < 1 << 48)?;
+        estimate.workspace += bytes.next_multiple_of(256);
+        let (product, total) = pack::split(step, choice.splits, packed.bytes);
+        self.around(packed, estimate, Part::Tile(Box::new(product), choice), Some(total))
+    }
+
+    /// The route that runs `core`, and then `total`, between the copies of `packed`.
+    fn around(&self, packed: &Packed, mut estimate: Estimate, core: Part, total: Option<Step>) -> Option<Route> {
+        let (mut parts, offset) = (Vec::new(), estimate.workspace);
+        for step in packed.before.iter().cloned().chain(total).chain(packed.after.clone()) {
+            let group = Box::new(Group::single(step));
+            let part = gpu::choose(&group, &self.limits)?.estimate();
+            estimate.seconds += part.seconds;
+            estimate.workspace = estimate.workspace.max(offset + part.workspace);
+            parts.push(Part::Portable { group, each: 1, rank: 0, offset });
+        }
+        parts.insert(packed.before.len(), core);
+        Some(Route { estimate, parts })
+    }
+
+    /// Builds the kernels of a route that this model made.
+    pub fn operations(&self, route: &Route) -> Option<Vec<Operation>> {
+        let mut operations = Vec::new();
+        for part in &route.parts {
+            match part {
+                Part::Library(gemm) => operations.push(Operation::Library(gemm.clone())),
+                Part::Tile(step, choice) => {
+                    operations.push(Operation::Kernel(tile::launch(step, choice, &self.hardware)?))
+                }
+                Part::Portable { group, each, rank, offset } => {
+                    let recipe = gpu::candidates(group, &self.limits, *each).into_iter().nth(*rank)?.recipe();
+                    let regions = [0, 1].map(|region| workspace(offset + recipe.workspace_offset(region)));
+                    operations.extend(recipe.launches.into_iter().map(|launch| {
+                        let pointers = launch.buffers.into_iter().map(|source| match source {
+                            Source::Place(place) => Argument::Pointer(place),
+                            Source::Workspace(region) => Argument::Pointer(regions[region]),
+                        });
+                        let arguments = pointers.chain(launch.parameters.into_iter().map(Argument::Value)).collect();
+                        let code = Code::Portable(Box::new(launch.kernel));
+                        Operation::Kernel(KernelLaunch { code, blocks: launch.blocks, arguments })
+                    }));
+                }
+            }
+        }
+        Some(operations)
+    }
+}
+
+impl Route {
+    pub fn uses_library(&self) -> bool {
+        self.parts.iter().any(|part| matches!(part, Part::Library(_)))
+    }
+}

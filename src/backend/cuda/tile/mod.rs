@@ -1,0 +1,41 @@
+//! The tile family: any product of two inputs on tensor cores, with no transposes.
+//!
+//! A tile is a box over several axes. Blocks stay resident and take tile after tile; asynchronous copies run ahead
+//! of the products, across tiles too; and results leave from registers or through shared memory.
+
+mod price;
+mod problem;
+mod search;
+mod source;
+mod spec;
+mod staging;
+mod tiling;
+mod walk;
+
+pub(crate) use problem::{Math, math};
+pub(crate) use search::{Choice, search};
+pub(crate) use source::{ENTRY, source};
+pub(crate) use spec::Spec;
+
+use super::hardware::Hardware;
+use super::operation::{Argument, Code, KernelLaunch};
+use crate::program::Step;
+use problem::Problem;
+use tiling::Tiling;
+
+/// The launch for a choice. With a split sum, the output of `step` is the first of the dense parts.
+///
+/// `None` if the choice was made for another step and does not fit this one.
+pub(crate) fn launch(step: &Step, choice: &Choice, hardware: &Hardware) -> Option<KernelLaunch> {
+    let problem = Problem::new(step, choice.math, choice.knobs.swapped);
+    let tiling = Tiling::new(&problem, &choice.knobs, hardware)?;
+    let items = tiling.count(&problem, false) * choice.splits;
+    let mut spec = Spec::new(step, &problem, tiling, choice.splits > 1);
+    spec.wide |= step.outputs().saturating_mul(choice.splits) >= 1 << 30 && spec.split;
+    let [a, b] = [problem.swapped, !problem.swapped].map(|second| &step.inputs[usize::from(second)].access);
+    let d = step.epilogue.addend.as_ref().map_or(&step.output, |addend| &addend.access);
+    let pointers = [a, b, &step.output, d].map(|access| Argument::Pointer(access.place));
+    let values = spec.parameters(step, &problem, choice.splits).into_iter().map(Argument::Value);
+    let arguments = pointers.into_iter().chain(values).collect();
+    Some(KernelLaunch { code: Code::Tile(Box::new(spec)), blocks: items, arguments })
+}

@@ -1,0 +1,32 @@
+
+struct Parameters {
+    const A* a;
+    const B* b;
+    C* c;
+    const D* d;
+    double alpha[2], beta[2];
+    // The elements from one part of a split sum to the next.
+    long long outputs;
+    Index strides[4][AXES];
+    int extents[AXES];
+    // The tiles along each axis.
+    Divisor counts[AXES];
+    // An item is one part of one tile's sum. It takes `steps_each` of the sum's `steps`.
+    unsigned items, steps, steps_each;
+};
+
+// Where a box starts in each tensor, and how many elements each axis has from there on.
+struct Corner {
+    Index a, b, c, d;
+    int left[AXES];
+};
+
+// Where an element lies in the result and in the addend, from the corner.
+struct Spot {
+    Index c, d;
+    bool inside;
+};
+
+// One thread's sums: real and imaginary parts, matrices, sets of 16 rows, sets of 8 columns, and two by two elements.
+typedef Real Sums[PARTS][EACH_G][EACH_M][EACH_N][4];
+

@@ -1,0 +1,131 @@
+//! Finds the tilings with the lowest modelled time.
+
+use rustc_hash::FxHashSet;
+
+use super::price;
+use super::problem::{A, B, C, Math, Problem};
+use super::tiling::{G, K, Knobs, M, N, ROLES, Tiling};
+use crate::backend::cuda::hardware::Hardware;
+use crate::program::Step;
+
+/// A priced tiling.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Choice {
+    pub knobs: Knobs,
+    pub math: Math,
+    /// The parts into which the sum is split.
+    pub splits: usize,
+    pub seconds: f64,
+}
+
+/// The limits on rows and columns that searches start from.
+const SEEDS: [[u16; 2]; 8] = [[128, 128], [128, 256], [128, 64], [64, 64], [256, 32], [64, 32], [512, 32], [32, 16]];
+
+/// The limits that a role may have.
+const LIMITS: [&[u16]; 4] = [
+    &[1, 2, 4, 8, 16, 32],
+    &[16, 32, 64, 96, 128, 192, 256, 384, 512],
+    &[8, 16, 32, 48, 64, 96, 128, 192, 256],
+    &[8, 16, 32, 48, 64, 96, 128, 256],
+];
+
+const LEADS: [u16; 7] = [1, 4, 8, 16, 32, 64, 512];
+
+struct Search<'a> {
+    problems: [Problem; 2],
+    hardware: &'a Hardware,
+    may_split: bool,
+    found: Vec<Choice>,
+}
+
+/// Prices one set of choices. `None` if they do not fit the card.
+pub(super) fn price(problem: &Problem, knobs: Knobs, hardware: &Hardware, may_split: bool) -> Option<Choice> {
+    let tiling = Tiling::new(problem, &knobs, hardware)?;
+    let splits = price::splits(problem, &tiling, hardware, may_split)?;
+    Some(Choice { knobs, math: problem.math, splits, seconds: price::seconds(problem, &tiling, hardware, splits) })
+}
+
+impl Search<'_> {
+    fn visit(&mut self, knobs: Knobs) -> Option<Choice> {
+        let choice = price(&self.problems[usize::from(knobs.swapped)], knobs, self.hardware, self.may_split)?;
+        self.found.push(choice);
+        Some(choice)
+    }
+
+    /// Tries each value of one knob, and keeps the best.
+    fn turn<T>(&mut self, best: &mut Choice, values: impl IntoIterator<Item = T>, set: impl Fn(&mut Knobs, T)) {
+        let start = best.knobs;
+        for value in values {
+            let mut knobs = start;
+            set(&mut knobs, value);
+            if knobs != start
+                && let Some(choice) = self.visit(knobs).filter(|choice| choice.seconds < best.seconds)
+            {
+                *best = choice;
+            }
+        }
+    }
+
+    /// Turns each knob in turn.
+    fn refine(&mut self, best: &mut Choice) {
+        for role in [M, N, K, G] {
+            let problem = &self.problems[usize::from(best.knobs.swapped)];
+            let size = problem.size(ROLES[role]);
+            if problem.axes.iter().filter(|axis| axis.role == ROLES[role]).count() > 1 {
+                let limit = best.knobs.limits[role];
+                let leads = LEADS.into_iter().filter(|&lead| lead < limit || lead == 512);
+                self.turn(best, leads, |knobs, lead| knobs.leads[role] = lead);
+            }
+            let limits =
+                LIMITS[role].iter().enumerate().take_while(|&(at, _)| at == 0 || size > LIMITS[role][at - 1].into());
+            self.turn(best, limits, |knobs, (_, &limit)| knobs.limits[role] = limit);
+        }
+        let forms = [4, 8].into_iter().flat_map(|warps| [(warps, false), (warps, true)]);
+        self.turn(best, forms, |knobs, form| (knobs.warps, knobs.staged) = form);
+        self.turn(best, 2..=5, |knobs, stages| knobs.stages = stages);
+    }
+
+    /// The best start for one orientation and kind of instruction.
+    fn seed(&mut self, swapped: bool, warpgroup: bool) -> Option<Choice> {
+        let problem = &self.problems[usize::from(swapped)];
+        let size = problem.tensors[A].dtype.size().max(problem.tensors[B].dtype.size()) as u16;
+        let batched =
+            [A, B, C].into_iter().filter_map(|t| problem.unit_axis(t)).any(|a| problem.axes[a].role == ROLES[G]);
+        let staged = problem.tensors[C].dtype.size() == 2 && problem.size(ROLES[K]) <= 1024;
+        let mut best: Option<Choice> = None;
+        for [rows, columns] in SEEDS {
+            let limits = [if batched { 32 / size } else { 1 }, rows, columns, (128 / size).max(16)];
+            let warps = if rows >= 128 && columns >= 128 / size * 2 || rows >= 256 { 8 } else { 4 };
+            let leads = [512, 64 / size, 64 / size, 64 / size];
+            let knobs = Knobs { swapped, warpgroup, limits, leads, warps, stages: 3, staged };
+            let lean = Knobs { stages: 2, staged: false, limits: [limits[G].min(4), rows, columns, 16], ..knobs };
+            let choice = self.visit(knobs).or_else(|| self.visit(lean));
+            best = best.into_iter().chain(choice).min_by(|x, y| x.seconds.total_cmp(&y.seconds));
+        }
+        best
+    }
+}
+
+/// The best `count` tilings that a local search finds, best first.
+pub(crate) fn search(step: &Step, math: Math, hardware: &Hardware, may_split: bool, count: usize) -> Vec<Choice> {
+    let problems = [false, true].map(|swapped| Problem::new(step, math, swapped));
+    let mut search = Search { problems, hardware, may_split, found: Vec::new() };
+    let kinds: &[bool] = if math == Math::Half && hardware.arch == 90 { &[false, true] } else { &[false] };
+    let mut starts = Vec::new();
+    for (&warpgroup, swapped) in kinds.iter().flat_map(|kind| [(kind, false), (kind, true)]) {
+        if let Some(mut best) = search.seed(swapped, warpgroup) {
+            search.refine(&mut best);
+            starts.push(best);
+        }
+    }
+    if let Some(best) = starts.iter_mut().min_by(|x, y| x.seconds.total_cmp(&y.seconds)) {
+        search.refine(best);
+    }
+    search.found.sort_by(|x, y| x.seconds.total_cmp(&y.seconds));
+    let mut seen = FxHashSet::default();
+    let is_new = |choice: &Choice| {
+        let swapped = choice.knobs.swapped;
+        seen.insert((swapped, Tiling::new(&search.problems[usize::from(swapped)], &choice.knobs, hardware)))
+    };
+    search.found.iter().copied().filter(is_new).take(count).collect()
+}

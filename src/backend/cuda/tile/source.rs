@@ -1,0 +1,349 @@
+//! The CUDA C of a tile kernel: its constants and address arithmetic, between the parts that never change.
+
+use super::problem::{A, B, C, D, spans};
+use super::spec::Spec;
+use super::staging;
+use super::tiling::{G, K, M, Math, N};
+use super::walk::Walk;
+use crate::program::Role;
+
+/// The name of the entry point.
+pub(crate) const ENTRY: &str = "einfold_tile";
+
+const NAMES: [&str; 4] = ["a", "b", "c", "d"];
+
+/// Appends a formatted line.
+macro_rules! emit {
+    ($writer:expr, $($format:tt)*) => {{
+        let line = format!($($format)*);
+        $writer.text.extend([line.as_str(), "\n"]);
+    }};
+}
+
+struct Writer<'a> {
+    spec: &'a Spec,
+    text: String,
+}
+
+pub(crate) fn source(spec: &Spec) -> String {
+    let text = [include_str!("instructions.cuh"), include_str!("elements.cuh")].concat();
+    let mut writer = Writer { spec, text };
+    writer.constants();
+    writer.types();
+    writer.locate(false);
+    writer.locate(true);
+    for tensor in [A, B] {
+        writer.fetch(tensor);
+        writer.deposit(tensor);
+    }
+    [G, M, N].into_iter().for_each(|role| writer.spot(role));
+    if spec.tiling.staged {
+        writer.staging();
+    }
+    if spec.tiling.math == Math::Warpgroup {
+        writer.wgmma();
+    }
+    writer.text + include_str!("epilogue.cuh") + include_str!("kernel.cuh")
+}
+
+fn joined(parts: impl Iterator<Item = String>, separator: &str, empty: &str) -> String {
+    let parts: Vec<String> = parts.collect();
+    if parts.is_empty() { empty.into() } else { parts.join(separator) }
+}
+
+fn sum(terms: impl Iterator<Item = String>) -> String {
+    joined(terms, " + ", "0")
+}
+
+fn all(conditions: impl Iterator<Item = String>) -> String {
+    joined(conditions, " && ", "true")
+}
+
+/// The type that moves this many bytes at once.
+fn bits(bytes: usize) -> &'static str {
+    ["unsigned short", "unsigned", "uint2", "uint4"][bytes.ilog2() as usize - 1]
+}
+
+/// One pass of a walk, as expressions.
+struct Pass {
+    /// Whether the thread has an element of the box.
+    in_box: String,
+    /// Whether that lies inside the tensor.
+    inside: String,
+    /// Its offset in shared memory.
+    place: String,
+    /// The distance in device memory from the pass before.
+    advance: String,
+    /// What the pass adds along the first axis.
+    along: usize,
+}
+
+impl Writer<'_> {
+    fn define(&mut self, name: &str, value: impl Into<usize>) {
+        emit!(self, "#define {name} {}", value.into());
+    }
+
+    fn constants(&mut self) {
+        let (spec, tiling) = (self.spec, &self.spec.tiling);
+        let maths =
+            [(Math::Half, "HALF"), (Math::Warpgroup, "WARPGROUP"), (Math::Tf32, "TF32"), (Math::Double, "DOUBLE")];
+        maths.into_iter().for_each(|(math, name)| self.define(name, math as usize));
+        self.define("MATH", tiling.math as usize);
+        self.define("THREADS", tiling.threads());
+        self.define("BLOCKS", tiling.blocks);
+        self.define("STAGES", tiling.stages);
+        self.define("AHEAD", tiling.ahead());
+        self.define("AXES", spec.axes.len());
+        self.define("PARTS", 1 + usize::from(spec.complex));
+        self.define("DEPTH", tiling.padded(K));
+        self.define("PADDED_DEPTH", tiling.padded(K) > tiling.sizes[K]);
+        self.define("ONE_STEP", spec.loops.iter().all(|&axis| spec.axes[usize::from(axis)].role != Role::Summed));
+        for (role, name) in [(G, "G"), (M, "M"), (N, "N")] {
+            self.define(&format!("SIZE_{name}"), tiling.sizes[role]);
+            self.define(&format!("WARPS_{name}"), tiling.warps[role]);
+            self.define(&format!("EACH_{name}"), tiling.each[role]);
+        }
+        for (tensor, name, outer) in [(A, "A", M), (B, "B", N)] {
+            let operand = &tiling.operands[tensor];
+            self.define(&format!("{name}_START"), tensor * tiling.ring_bytes(A));
+            self.define(&format!("{name}_BYTES"), operand.bytes);
+            self.define(&format!("{name}_ROWS"), operand.rows);
+            self.define(&format!("{name}_K_MINOR"), operand.k_minor);
+            self.define(&format!("{name}_RESIDENT"), operand.resident);
+            self.define(&format!("{name}_CONJUGATE"), spec.conjugate[tensor]);
+            for (role, along) in [(G, "G"), (outer, "OUTER"), (K, "K")] {
+                self.define(&format!("{name}_{along}"), spec.role_stride(tensor, role));
+            }
+        }
+        self.define("C_START", tiling.operand_bytes());
+        self.define("STAGED", tiling.staged);
+        self.define("PAIRED", tiling.paired);
+        self.define("ALPHA", spec.alpha);
+        self.define("ADDEND", spec.addend);
+        self.define("BETA", spec.beta);
+        self.define("D_CONJUGATE", spec.conjugate[D]);
+        emit!(self, "#define MMA_HALF mma_{}", spec.dtypes[A]);
+        emit!(self, "#define LANE (threadIdx.x % 32)");
+        emit!(self, "#define WARP_M (threadIdx.x / 32 % WARPS_M)");
+        emit!(self, "#define WARP_N (threadIdx.x / 32 / WARPS_M % WARPS_N)");
+        emit!(self, "#define WARP_G (threadIdx.x / 32 / WARPS_M / WARPS_N % WARPS_G)");
+    }
+
+    fn types(&mut self) {
+        let spec = self.spec;
+        for (dtype, name) in spec.dtypes.iter().zip(["A", "B", "C", "D"]) {
+            emit!(self, "typedef {dtype} {name};");
+        }
+        emit!(self, "typedef {} Real;", if spec.tiling.math == Math::Double { "double" } else { "float" });
+        emit!(self, "typedef {} Index;", if spec.wide { "long long" } else { "int" });
+        self.text += include_str!("parameters.cuh");
+        emit!(self, "struct Held {{");
+        for tensor in [A, B].into_iter().filter(|&tensor| spec.tiling.operands[tensor].held) {
+            let vector = bits(2 * spec.tiling.operands[tensor].vector);
+            emit!(self, "    {vector} {}[{}];", NAMES[tensor], spec.walk(tensor).passes());
+        }
+        emit!(self, "}};");
+    }
+
+    fn stride(&self, tensor: usize, axis: usize) -> String {
+        if tensor != D && self.spec.axes[axis].unit[tensor] {
+            "1".into()
+        } else {
+            format!("p.strides[{tensor}][{axis}]")
+        }
+    }
+
+    /// The function that finds the corner of a tile from its number, or moves it to a step along the sum.
+    fn locate(&mut self, summed: bool) {
+        let spec = self.spec;
+        let name = if summed { "locate_step" } else { "locate_tile" };
+        emit!(self, "DEVICE unsigned {name}(const Parameters& p, unsigned number, Corner& at) {{");
+        if !summed {
+            emit!(self, "    at.a = at.b = at.c = at.d = 0;");
+            emit!(
+                self,
+                "    _Pragma(\"unroll\") for (int axis = 0; axis < AXES; axis++) at.left[axis] = p.extents[axis];"
+            );
+        }
+        let loops = spec.loops.iter().map(|&axis| usize::from(axis));
+        let loops: Vec<usize> = loops.filter(|&axis| (spec.axes[axis].role == Role::Summed) == summed).collect();
+        let split = spec.split && !summed;
+        for &axis in &loops {
+            let last = !split && loops.last() == Some(&axis);
+            let digit = if last { "number".into() } else { format!("take_digit(number, p.counts[{axis}])") };
+            emit!(self, "    int x{axis} = {digit} * {};", spec.tiling.tile[axis]);
+            emit!(self, "    at.left[{axis}] -= x{axis};");
+            for tensor in [A, B, C, D].into_iter().filter(|&tensor| spans(tensor, spec.axes[axis].role)) {
+                emit!(self, "    at.{} += x{axis} * {};", NAMES[tensor], self.stride(tensor, axis));
+            }
+        }
+        if split {
+            emit!(self, "    at.c += number * (Index)p.outputs;");
+        }
+        emit!(self, "    return {};\n}}", if split { "number" } else { "0" });
+    }
+
+    /// Defines a thread's coordinates, its `place` in shared memory and its `offset` in device memory.
+    fn begin_walk(&mut self, tensor: usize, walk: &Walk, strides: &[usize]) -> Vec<Pass> {
+        emit!(self, "    if (threadIdx.x >= {}) return;", walk.threads());
+        let mut before = 1;
+        for leg in &walk.legs {
+            emit!(self, "    int x{} = threadIdx.x / {before} % {} * {};", leg.axis, leg.threads, leg.width);
+            before *= leg.threads;
+        }
+        let axes = || walk.legs.iter().map(|leg| leg.axis);
+        emit!(self, "    int place = {};", sum(axes().map(|axis| format!("x{axis} * {}", strides[axis]))));
+        emit!(
+            self,
+            "    Index offset = {};",
+            sum(axes().map(|axis| format!("x{axis} * {}", self.stride(tensor, axis))))
+        );
+        let pass = |number: usize| {
+            let legs = || walk.legs.iter().zip(walk.pass(number));
+            let cut = legs().filter(|(leg, at)| at + leg.span() > leg.length);
+            let ragged = legs().filter(|(leg, _)| self.spec.axes[leg.axis].ragged);
+            let moves = legs().zip(walk.pass(number.saturating_sub(1))).filter(|((_, at), before)| at != before);
+            Pass {
+                in_box: all(cut.map(|(leg, at)| format!("x{} < {}", leg.axis, leg.length - at))),
+                inside: all(ragged.map(|(leg, at)| format!("{at} < at.left[{0}] - x{0}", leg.axis))),
+                place: format!("place + {}", legs().map(|(leg, at)| at * strides[leg.axis]).sum::<usize>()),
+                advance: sum(moves.map(|((leg, at), before)| {
+                    format!("{} * {}", at as isize - before as isize, self.stride(tensor, leg.axis))
+                })),
+                along: walk.pass(number).next().unwrap_or(0),
+            }
+        };
+        (0..walk.passes()).map(pass).collect()
+    }
+
+    fn operand_strides(&self, tensor: usize) -> Vec<usize> {
+        (0..self.spec.axes.len()).map(|axis| self.spec.axis_stride(tensor, axis)).collect()
+    }
+
+    /// The offset of an operand's element from `shared`.
+    fn address(&self, tensor: usize, place: &str) -> String {
+        match self.spec.tiling.math {
+            Math::Warpgroup => format!("stage + swizzle<{}>({place})", self.spec.tiling.operands[tensor].rows),
+            _ => format!("stage + {place}"),
+        }
+    }
+
+    /// The function that starts to load an operand's box.
+    fn fetch(&mut self, tensor: usize) {
+        let (name, operand, walk) = (NAMES[tensor], self.spec.tiling.operands[tensor], self.spec.walk(tensor));
+        let (size, vector) = (self.spec.dtypes[tensor].size(), operand.vector);
+        emit!(self, "DEVICE void fetch_{name}(const Parameters& p, const Corner& at, int stage, Held& held) {{");
+        let passes = self.begin_walk(tensor, &walk, &self.operand_strides(tensor));
+        emit!(self, "    auto from = p.{name} + (at.{name} + offset);");
+        for (number, Pass { in_box, inside, place, advance, along }) in passes.into_iter().enumerate() {
+            let (to, bytes) = (self.address(tensor, &place), vector * size);
+            emit!(self, "    from += {advance};");
+            if operand.held {
+                let load = format!("__ldg((const {}*)from)", bits(bytes));
+                emit!(self, "    held.{name}[{number}] = {{}};");
+                emit!(self, "    if ({in_box} && {inside}) held.{name}[{number}] = {load};");
+            } else if self.spec.short[tensor] {
+                let valid = format!("min(at.left[{0}] - x{0} - {along}, {vector}) * {size}", walk.legs[0].axis);
+                emit!(self, "    if ({in_box}) copy_part<{bytes}>({to}, from, {inside} ? {valid} : 0);");
+            } else {
+                emit!(self, "    if ({in_box}) copy<{bytes}>({to}, from, {inside});");
+            }
+        }
+        emit!(self, "}}");
+    }
+
+    /// The function that moves an operand's box from registers to shared memory, if it takes that way.
+    fn deposit(&mut self, tensor: usize) {
+        let (name, operand, walk) = (NAMES[tensor], self.spec.tiling.operands[tensor], self.spec.walk(tensor));
+        emit!(self, "DEVICE void deposit_{name}(const Parameters& p, int stage, const Held& held) {{");
+        if operand.held {
+            let strides = self.operand_strides(tensor);
+            let apart = walk.legs.first().map_or(0, |leg| strides[leg.axis]);
+            for (number, pass) in self.begin_walk(tensor, &walk, &strides).into_iter().enumerate() {
+                for lane in 0..operand.vector {
+                    let to = self.address(tensor, &format!("{} + {}", pass.place, lane * apart));
+                    let value = format!("half_of(held.{name}[{number}], {lane})");
+                    emit!(self, "    if ({}) *(unsigned short*)(shared + {to}) = {value};", pass.in_box);
+                }
+            }
+        }
+        emit!(self, "}}");
+    }
+
+    /// The coordinate along `axis` of the element `index` of its role.
+    fn coordinate(&self, axis: usize) -> String {
+        let tiling = &self.spec.tiling;
+        let (weight, length) = (tiling.weights[axis], tiling.tile[axis]);
+        let is_slowest = weight * length == tiling.sizes[self.spec.axes[axis].role as usize];
+        if is_slowest { format!("(int)(index / {weight})") } else { format!("(int)(index / {weight} % {length})") }
+    }
+
+    /// The function that finds a matrix, a row or a column of the tile in the result and the addend.
+    fn spot(&mut self, role: usize) {
+        let (spec, name) = (self.spec, ["g", "m", "n"][role]);
+        let [c, d] = [C, D].map(|tensor| {
+            sum(spec.axes_in(role).map(|axis| format!("{} * {}", self.coordinate(axis), self.stride(tensor, axis))))
+        });
+        let ragged = spec.axes_in(role).filter(|&axis| spec.axes[axis].ragged);
+        let size = spec.tiling.sizes[role];
+        let in_box = (spec.tiling.padded(role) > size).then(|| format!("index < {size}"));
+        let inside = all(ragged.map(|axis| format!("{} < at.left[{axis}]", self.coordinate(axis))).chain(in_box));
+        emit!(self, "DEVICE Spot spot_{name}(const Parameters& p, const Corner& at, unsigned index) {{");
+        emit!(self, "    return Spot{{{c}, {d}, {inside}}};\n}}");
+    }
+
+    /// The functions that find the result's elements in shared memory, and the one that moves them out.
+    fn staging(&mut self) {
+        let (spec, tiling) = (self.spec, &self.spec.tiling);
+        let strides = staging::strides(spec);
+        for (role, name) in [(G, "g"), (M, "m"), (N, "n")] {
+            let offset = sum(spec.axes_in(role).map(|axis| format!("{} * {}", self.coordinate(axis), strides[axis])));
+            emit!(self, "DEVICE int staged_{name}(unsigned index) {{ return {offset}; }}");
+        }
+        // Where a thread's elements lie at constant distances, the compiler is told so and keeps one address.
+        let rows = (0..tiling.warps[M] * 16).filter(|row| row % 16 < 8).collect();
+        let columns = (0..tiling.warps[N] * 4).map(|at| at / 4 * tiling.each[N] * 8 + at % 4 * 2).collect();
+        let downs = (0..tiling.each[M] * 2).map(|at| at / 2 * tiling.warps[M] * 16 + at % 2 * 8).collect();
+        let rights = (0..tiling.each[N] * 2).map(|at| at / 2 * 8 + at % 2).collect();
+        let roles: [(_, _, Vec<usize>, Vec<usize>); 2] = [(M, "m", rows, downs), (N, "n", columns, rights)];
+        for (role, name, firsts, distances) in roles {
+            let offset = |index: usize| staging::offset(spec, &strides, role, index);
+            let adds = |x: usize, y: usize| x + y >= tiling.sizes[role] || offset(x + y) == offset(x) + offset(y);
+            let constant = firsts.iter().all(|&first| distances.iter().all(|&distance| adds(first, distance)));
+            let between = if constant { format!(") + staged_{name}(") } else { " + ".into() };
+            emit!(
+                self,
+                "#define STAGED_{}(first, distance) staged_{name}(first{between}distance)",
+                name.to_uppercase()
+            );
+        }
+        emit!(self, "DEVICE void drain(const Parameters& p, const Corner& at) {{");
+        let passes = self.begin_walk(C, &spec.walk(C), &strides);
+        let vector = bits(tiling.vector * spec.dtypes[C].size());
+        emit!(self, "    C* to = p.c + (at.c + offset);");
+        // Loads go ahead in batches, as the compiler will not move one past a store that might alias it.
+        for (batch, passes) in passes.chunks(8).enumerate() {
+            for (number, Pass { in_box, place, .. }) in passes.iter().enumerate() {
+                let load = format!("*(const {vector}*)(shared + C_START + {place})");
+                emit!(self, "    {vector} v{batch}_{number} = {{}};\n    if ({in_box}) v{batch}_{number} = {load};");
+            }
+            for (number, Pass { in_box, inside, advance, .. }) in passes.iter().enumerate() {
+                emit!(self, "    to += {advance};\n    if ({in_box} && {inside}) *({vector}*)to = v{batch}_{number};");
+            }
+        }
+        emit!(self, "}}");
+    }
+
+    /// Hopper's product of 64 rows by all the columns. The instruction names each register, so it is generated.
+    fn wgmma(&mut self) {
+        let (tiling, dtype) = (&self.spec.tiling, self.spec.dtypes[A]);
+        let (columns, count) = (tiling.padded(N), tiling.each[N] * 4);
+        let [a, b] = tiling.operands.map(|operand| u8::from(!operand.k_minor));
+        let registers = joined((0..count).map(|at| format!("%{at}")), ", ", "");
+        let sums = joined((0..count).map(|at| format!("\"+f\"(c[{}][{}])", at / 4, at % 4)), ", ", "");
+        emit!(self, "DEVICE void wgmma(float (&c)[EACH_N][4], unsigned long long a, unsigned long long b) {{");
+        emit!(self, "    asm volatile(\"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} \"");
+        emit!(self, "        \"{{{registers}}}, %{count}, %{}, 1, 1, 1, {a}, {b};\"", count + 1);
+        emit!(self, "        : {sums} : \"l\"(a), \"l\"(b));\n}}");
+    }
+}

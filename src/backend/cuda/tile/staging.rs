@@ -1,0 +1,95 @@
+//! The layout of a tile's results in shared memory: the order of device memory, padded against bank conflicts.
+
+use smallvec::smallvec;
+
+use super::problem::C;
+use super::spec::Spec;
+use super::tiling::{M, N, PerAxis};
+
+/// The cycles that shared memory takes for one warp's accesses of `width` bytes at these offsets.
+fn cycles(offsets: &[usize], width: usize) -> usize {
+    let together = 128 / width.max(4);
+    let worst = |offsets: &[usize]| {
+        let mut words = offsets.iter().map(|offset| offset / width.max(4)).collect::<Vec<_>>();
+        words.sort_unstable();
+        words.dedup();
+        let mut banks = [0; 32];
+        words.iter().for_each(|word| banks[word % together] += 1);
+        banks.into_iter().max().unwrap_or(0)
+    };
+    offsets.chunks(together).map(worst).sum()
+}
+
+/// The byte offset of element `index` of a role.
+pub(super) fn offset(spec: &Spec, strides: &[usize], role: usize, index: usize) -> usize {
+    let (tile, weights) = (&spec.tiling.tile, &spec.tiling.weights);
+    spec.axes_in(role).map(|axis| index / weights[axis] % tile[axis] * strides[axis]).sum()
+}
+
+/// The cycles of a sample of the writes and the reads, for each element.
+fn cost(spec: &Spec, strides: &[usize]) -> f64 {
+    let (tiling, size) = (&spec.tiling, spec.dtypes[C].size());
+    let pair = 1 + usize::from(tiling.paired);
+    let write = |sample: usize| {
+        let at = |lane: usize| {
+            offset(spec, strides, M, sample * 8 + lane / 4) + offset(spec, strides, N, sample * 8 + lane % 4 * 2)
+        };
+        cycles(&std::array::from_fn::<_, 32, _>(at), pair * size)
+    };
+    let walk = spec.walk(C);
+    let read = |warp: usize| {
+        let at = |lane| walk.thread(warp * 32 + lane).zip(&walk.legs).map(|(x, leg)| x * strides[leg.axis]).sum();
+        cycles(&std::array::from_fn::<_, 32, _>(at), tiling.vector * size)
+    };
+    (0..3).map(|sample| write(sample) as f64 / pair as f64 + read(sample) as f64 / tiling.vector as f64).sum()
+}
+
+/// The byte stride of each axis, and the bytes in all. `pads` follow the first axes.
+fn padded(spec: &Spec, pads: &[usize]) -> (PerAxis, usize) {
+    let mut strides: PerAxis = smallvec![0; spec.axes.len()];
+    let mut next = spec.dtypes[C].size();
+    for (number, leg) in spec.walk(C).legs.iter().enumerate() {
+        strides[leg.axis] = next;
+        next = next * leg.length + pads.get(number).unwrap_or(&0);
+    }
+    (strides, next)
+}
+
+/// The byte stride of each axis. The box takes at most `spec.staging_bytes`.
+pub(super) fn strides(spec: &Spec) -> PerAxis {
+    let unit = spec.tiling.vector.max(1 + usize::from(spec.tiling.paired)) * spec.dtypes[C].size();
+    let mut pads = vec![0; spec.walk(C).legs.len().saturating_sub(1)];
+    // The banks of rows and of columns interact, so a second round may find more.
+    for number in (0..pads.len()).cycle().take(2 * pads.len()) {
+        let mut best = (f64::INFINITY, 0);
+        for pad in (0..128).step_by(unit.max(4)) {
+            pads[number] = pad;
+            let (strides, bytes) = padded(spec, &pads);
+            if bytes > spec.staging_bytes {
+                break;
+            }
+            let cost = cost(spec, &strides);
+            if cost < best.0 {
+                best = (cost, pad);
+            }
+        }
+        pads[number] = best.1;
+    }
+    padded(spec, &pads).0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn conflicts_are_counted_as_the_hardware_does() {
+        let strided = |stride: usize| (0..32).map(|lane| lane * stride).collect::<Vec<_>>();
+        assert_eq!(cycles(&strided(4), 4), 1);
+        assert_eq!(cycles(&strided(2), 2), 1);
+        assert_eq!(cycles(&strided(128), 4), 32);
+        assert_eq!(cycles(&strided(16), 16), 4);
+        assert_eq!(cycles(&strided(144), 16), 4);
+        assert_eq!(cycles(&strided(32), 16), 8);
+    }
+}

@@ -1,0 +1,340 @@
+//! A box over the axes, and what follows from it: the warps' shares and the operands' layouts in shared memory.
+
+use smallvec::{SmallVec, smallvec};
+
+pub(super) use super::problem::Math;
+use super::problem::{A, B, C, Problem};
+use crate::backend::cuda::hardware::Hardware;
+use crate::program::Role;
+
+/// The roles, in the order in which arrays hold them.
+pub(super) const ROLES: [Role; 4] = [Role::Batch, Role::Left, Role::Right, Role::Summed];
+pub(super) const G: usize = Role::Batch as usize;
+pub(super) const M: usize = Role::Left as usize;
+pub(super) const N: usize = Role::Right as usize;
+pub(super) const K: usize = Role::Summed as usize;
+
+/// For each role, the two tensors whose runs its box serves.
+const SERVED: [[usize; 2]; 4] = [[A, C], [A, C], [B, C], [A, B]];
+
+/// Extents up to this shape a tile. Larger ones only count tiles, so that they can drift under one kernel.
+const SMALL_EXTENT: usize = 128;
+
+/// The free choices. A tiling follows from them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Knobs {
+    /// Whether the second input gives the rows.
+    pub swapped: bool,
+    pub warpgroup: bool,
+    /// For each role, the most elements in the box.
+    pub limits: [u16; 4],
+    /// For each role, how many of those follow the first of its tensors before the second has a say.
+    pub leads: [u16; 4],
+    pub warps: u8,
+    pub stages: u8,
+    /// Whether results leave through shared memory.
+    pub staged: bool,
+}
+
+/// How an operand's part of a tile gets to shared memory, and how it lies there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Operand {
+    /// Whether neighbouring terms are neighbours in shared memory, and not neighbouring rows or columns.
+    pub k_minor: bool,
+    /// The elements that a thread loads at once.
+    pub vector: usize,
+    /// Whether elements pass through registers, being too small for an asynchronous copy.
+    pub held: bool,
+    /// Whether all tiles use the same elements, which are then loaded once.
+    pub resident: bool,
+    /// The rows of one matrix, and the bytes from each to the next.
+    pub rows: usize,
+    pub pitch: usize,
+    /// The bytes from one matrix of a batch to the next.
+    pub matrix: usize,
+    /// The bytes of one stage.
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Run {
+    pub bytes: usize,
+    /// The axis along which another tile continues it.
+    pub next: Option<usize>,
+}
+
+/// One number for each axis.
+pub(super) type PerAxis = SmallVec<[usize; 8]>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Tiling {
+    pub math: Math,
+    /// The box.
+    pub tile: PerAxis,
+    /// What a step along each axis adds to the index within its role.
+    pub weights: PerAxis,
+    /// For each role, the elements in the box.
+    pub sizes: [usize; 4],
+    /// The warps along the batch, the rows and the columns.
+    pub warps: [usize; 3],
+    /// What one warp has of each: matrices, sets of 16 rows and sets of 8 columns.
+    pub each: [usize; 3],
+    pub operands: [Operand; 2],
+    /// The elements of the result that a thread stores at once.
+    pub vector: usize,
+    /// Whether a thread's two neighbouring columns are stored together, to shared memory if `staged`.
+    pub paired: bool,
+    pub staged: bool,
+    pub stages: usize,
+    /// The blocks that should fit on a multiprocessor.
+    pub blocks: usize,
+}
+
+/// The largest cut of an axis within `room` that wastes little. It may round the extent up.
+fn cut(extent: usize, granule: usize, room: usize) -> usize {
+    let room = room.max(1);
+    if extent > SMALL_EXTENT {
+        let power = 1 << room.min(extent.next_power_of_two()).ilog2();
+        return if power >= 16 && power * 3 / 2 <= room.min(extent) { power * 3 / 2 } else { power };
+    }
+    let granule = granule.min(1 << room.ilog2());
+    let pieces = extent.div_ceil(room / granule * granule);
+    let even = |pieces: usize| extent.div_ceil(pieces).next_multiple_of(granule);
+    let covered = |tile: usize| extent.next_multiple_of(tile);
+    let (first, second) = (even(pieces), even(pieces + 1));
+    if covered(second) * 9 < covered(first) * 8 { second } else { first }
+}
+
+/// Grows the box along `axes` while the role has at most `limit` elements. With `run` it stops where a run would end.
+fn grow(problem: &Problem, tile: &mut [usize], axes: impl Iterator<Item = usize> + Clone, limit: usize, run: bool) {
+    let mut size: usize = axes.clone().map(|axis| tile[axis]).product();
+    for index in axes {
+        let (axis, others) = (&problem.axes[index], size / tile[index]);
+        tile[index] = tile[index].max(cut(axis.extent, axis.granule, limit / others));
+        size = others * tile[index];
+        if run && tile[index] < axis.extent {
+            break;
+        }
+    }
+}
+
+/// The least `pitch >= bytes` that is an odd multiple of `unit`, so that neighbouring rows start in other banks.
+fn odd_multiple(bytes: usize, unit: usize) -> usize {
+    (bytes.div_ceil(unit) | 1) * unit
+}
+
+impl Tiling {
+    /// `None` if the choices need more registers or shared memory than there are.
+    pub fn new(problem: &Problem, knobs: &Knobs, hardware: &Hardware) -> Option<Tiling> {
+        let math = if knobs.warpgroup { Math::Warpgroup } else { problem.math };
+        let mut tile: PerAxis = smallvec![1; problem.axes.len()];
+        for (index, role) in ROLES.into_iter().enumerate() {
+            let [first, second] = SERVED[index].map(|tensor| problem.axes_of(tensor, role));
+            let limit = usize::from(knobs.limits[index]);
+            grow(problem, &mut tile, first.clone(), limit.min(knobs.leads[index].into()), true);
+            grow(problem, &mut tile, second, limit, true);
+            grow(problem, &mut tile, first, limit, false);
+        }
+        let (weights, sizes) = Self::flatten(problem, &tile, knobs.staged);
+        let (warps, each) = Self::share(problem, math, sizes, knobs.warps.into())?;
+        let mut tiling = Tiling {
+            operands: [A, B].map(|_| Operand::EMPTY),
+            vector: 1,
+            paired: false,
+            staged: knobs.staged,
+            stages: knobs.stages.into(),
+            blocks: 1,
+            math,
+            tile,
+            weights,
+            sizes,
+            warps,
+            each,
+        };
+        tiling.operands = [A, B].map(|tensor| tiling.operand(problem, tensor));
+        if let Some(axis) = problem.unit_axis(C) {
+            let whole =
+                1 << (problem.tensors[C].vector | tiling.tile[axis] | problem.axes[axis].extent).trailing_zeros();
+            let columns = problem.axes[axis].role == Role::Right && tiling.weights[axis] == 1;
+            let even = tiling.tile[axis].is_multiple_of(2) && problem.tensors[C].dtype.size() <= 8;
+            tiling.paired = columns && even && (knobs.staged || whole >= 2);
+            tiling.vector = if knobs.staged { whole } else { 1 + usize::from(tiling.paired) };
+        }
+        if tiling.holds() {
+            tiling.stages = 2;
+        }
+        let shared = tiling.operand_bytes() + tiling.staging_bytes(problem);
+        let registers = tiling.registers(problem);
+        if shared > hardware.shared_bytes || registers > 255 {
+            return None;
+        }
+        // Each block costs a further kibibyte of shared memory.
+        let by_memory = (hardware.shared_bytes + 1024) / (shared + 1024);
+        let by_registers = 65536 / (tiling.threads() * registers.next_multiple_of(8));
+        tiling.blocks = by_memory.min(by_registers).min(1024 / tiling.threads());
+        (tiling.blocks > 0).then_some(tiling)
+    }
+
+    /// Orders the axes within each role: first the one that an operand's vectors need, then as the result likes them.
+    fn flatten(problem: &Problem, tile: &[usize], staged: bool) -> (PerAxis, [usize; 4]) {
+        let (mut weights, mut sizes): (PerAxis, _) = (smallvec![0; tile.len()], [1; 4]);
+        let mut place = |axis: usize| {
+            if weights[axis] == 0 {
+                let size = &mut sizes[problem.axes[axis].role as usize];
+                weights[axis] = *size;
+                *size *= tile[axis];
+            }
+        };
+        let inputs = if problem.tensors[A].bytes >= problem.tensors[B].bytes { [A, B] } else { [B, A] };
+        for tensor in inputs {
+            let wanted = staged || problem.tensors[tensor].dtype.size() == 2;
+            match problem.unit_axis(tensor) {
+                Some(axis) if wanted || problem.axes[axis].role == Role::Summed => place(axis),
+                _ => {}
+            }
+        }
+        problem.tensors[C].axes().chain(problem.tensors[inputs[0]].axes()).for_each(place);
+        (weights, sizes)
+    }
+
+    /// Divides the box among `count` warps so that they multiply and load the least.
+    fn share(problem: &Problem, math: Math, sizes: [usize; 4], count: usize) -> Option<([usize; 3], [usize; 3])> {
+        let needed = [sizes[G], sizes[M].div_ceil(16), sizes[N].div_ceil(8)];
+        let shares = |warps: [usize; 3]| (warps, [G, M, N].map(|role| needed[role].div_ceil(warps[role])));
+        let best = if math == Math::Warpgroup {
+            Some(shares([1, count, 1])).filter(|_| sizes[G] == 1 && sizes[N] <= 256)
+        } else {
+            let powers = |most: usize| (0..=most.ilog2()).map(|power| 1 << power);
+            let all = powers(count).flat_map(|g| powers(count / g).map(move |m| [g, m, count / g / m]));
+            all.map(shares).min_by_key(|&(warps, [g, m, n])| (g * (m * n + 2 * m + n), warps[G]))
+        };
+        best.filter(|&(_, each)| sum_registers(problem, math, each) <= 160)
+    }
+
+    fn operand(&self, problem: &Problem, tensor: usize) -> Operand {
+        let (outer_role, size) = ([M, N][tensor], problem.tensors[tensor].dtype.size());
+        let unit = problem.unit_axis(tensor).filter(|&axis| self.tile[axis] > 1);
+        let k_minor = unit.is_none_or(|axis| problem.axes[axis].role != ROLES[outer_role]);
+        let (mut vector, mut held) = (1, size == 2);
+        if let Some(axis) = unit {
+            let widest = 1 << (problem.tensors[tensor].vector | self.tile[axis]).trailing_zeros();
+            if self.weights[axis] == 1 && problem.axes[axis].role != Role::Batch && widest * size >= 4 {
+                (vector, held) = (widest, false);
+            } else if held {
+                vector = 1 << (widest | problem.axes[axis].extent).trailing_zeros();
+            }
+        }
+        let (outer, depth) = (self.padded(outer_role), self.padded(K));
+        let (rows, columns) = if k_minor { (outer, depth) } else { (depth, outer) };
+        let pitch = match (self.math, size, k_minor) {
+            (Math::Warpgroup, ..) => (columns * size).next_multiple_of(128),
+            (_, 2, _) | (_, 4, true) => odd_multiple(columns * size, 16),
+            (_, 16, true) => odd_multiple(columns * size, 64),
+            _ => odd_multiple(columns * size, 32),
+        };
+        let matrix = if self.sizes[G] > 1 { odd_multiple(rows * pitch, 16) } else { rows * pitch };
+        let resident = problem.tensors[tensor].axes().all(|axis| !self.loops(problem, axis));
+        Operand { k_minor, vector, held, resident, rows, pitch, matrix, bytes: matrix * self.padded(G) }
+    }
+
+    /// Whether the kernel counts tiles along `axis`.
+    pub fn loops(&self, problem: &Problem, axis: usize) -> bool {
+        let extent = problem.axes[axis].extent;
+        self.tile[axis] < extent || extent > SMALL_EXTENT
+    }
+
+    /// Whether a tile may reach past the end of `axis`.
+    pub fn is_ragged(&self, problem: &Problem, axis: usize) -> bool {
+        let extent = problem.axes[axis].extent;
+        self.tile[axis] > 1 && (extent > SMALL_EXTENT || !extent.is_multiple_of(self.tile[axis]))
+    }
+
+    /// The number of tiles along the axes that are summed, or along the others.
+    pub fn count(&self, problem: &Problem, summed: bool) -> usize {
+        let axes = problem.axes.iter().zip(&self.tile).filter(|(axis, _)| (axis.role == Role::Summed) == summed);
+        axes.fold(1, |count, (axis, &tile)| count.saturating_mul(axis.extent.div_ceil(tile)))
+    }
+
+    /// The longest stretch of `tensor` in the box that is contiguous in device memory.
+    pub fn run(&self, problem: &Problem, tensor: usize) -> Run {
+        let (mut elements, mut next) = (1, None);
+        for index in problem.tensors[tensor].axes() {
+            let axis = &problem.axes[index];
+            if axis.strides[tensor].unsigned_abs() != elements {
+                break;
+            }
+            elements *= self.tile[index].min(axis.extent);
+            if self.tile[index] < axis.extent {
+                next = Some(index);
+                break;
+            }
+        }
+        Run { bytes: elements * problem.tensors[tensor].dtype.size(), next }
+    }
+
+    /// The size of a role, rounded up to what the warps cover.
+    pub fn padded(&self, role: usize) -> usize {
+        match role {
+            K => self.sizes[K].next_multiple_of(self.math.depth()),
+            _ => self.warps[role] * self.each[role] * [1, 16, 8][role],
+        }
+    }
+
+    pub fn threads(&self) -> usize {
+        32 * self.warps.iter().product::<usize>()
+    }
+
+    /// The elements of `tensor` in the box.
+    pub fn elements(&self, tensor: usize) -> usize {
+        let [first, second] = [[M, K], [N, K], [M, N]][tensor];
+        self.sizes[G] * self.sizes[first] * self.sizes[second]
+    }
+
+    /// Whether registers hold an operand of the next step.
+    fn holds(&self) -> bool {
+        self.operands.iter().any(|operand| operand.held && !operand.resident)
+    }
+
+    /// How many steps the copies run ahead of the products. Asynchronous products keep one more stage busy.
+    pub fn ahead(&self) -> usize {
+        self.stages - 1 - usize::from(self.math == Math::Warpgroup && self.stages > 3)
+    }
+
+    /// The bytes of shared memory for all the stages of one operand.
+    pub fn ring_bytes(&self, tensor: usize) -> usize {
+        self.operands[tensor].bytes * if self.operands[tensor].resident { 1 } else { self.stages }
+    }
+
+    pub fn operand_bytes(&self) -> usize {
+        self.ring_bytes(A) + self.ring_bytes(B)
+    }
+
+    /// The bytes of shared memory that the result may take on its way out, with padding against bank conflicts.
+    pub fn staging_bytes(&self, problem: &Problem) -> usize {
+        let bytes = self.elements(C) * problem.tensors[C].dtype.size();
+        if self.staged { (bytes + bytes / 8 + 128).next_multiple_of(16) } else { 0 }
+    }
+
+    /// An estimate of the registers that a thread needs.
+    fn registers(&self, problem: &Problem) -> usize {
+        let parts = 1 + usize::from(problem.compute.is_complex());
+        let factors = match self.math {
+            Math::Warpgroup => 0,
+            Math::Half => 4 * self.each[M] + 2 * self.each[N],
+            Math::Tf32 => parts * (8 + 2 * self.each[N]),
+            Math::Double => parts * (16 + 4 * self.each[N]),
+        };
+        let held = [A, B].into_iter().filter(|&tensor| self.operands[tensor].held && !self.operands[tensor].resident);
+        let held: usize = held.map(|t| self.elements(t) / self.operands[t].vector.min(2) / self.threads() + 4).sum();
+        sum_registers(problem, self.math, self.each) + factors + held + 40
+    }
+}
+
+fn sum_registers(problem: &Problem, math: Math, each: [usize; 3]) -> usize {
+    (4 * each.iter().product::<usize>()) << (u8::from(math == Math::Double) + u8::from(problem.compute.is_complex()))
+}
+
+impl Operand {
+    const EMPTY: Operand =
+        Operand { k_minor: true, vector: 1, held: false, resident: false, rows: 0, pitch: 0, matrix: 0, bytes: 0 };
+}
