@@ -13,6 +13,7 @@ mod types;
 
 pub use api::{Device, Einsum, Operand, Output, Plan, ResultLayout, Tensor, View, ViewMut, contract, contract_into};
 pub use api::{Job, Objective, Order, Progress, Search};
+pub use backend::stop::Canceller;
 pub use error::{Error, Result};
 pub use spec::TensorDesc;
 pub use types::{Binary, DType, Element, Label, Precision, Scalar, Unary};

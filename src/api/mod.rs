@@ -11,6 +11,7 @@ mod operand;
 mod order;
 mod plan;
 mod planning;
+mod raw;
 mod tensor;
 mod transfer;
 mod view;

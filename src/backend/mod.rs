@@ -6,6 +6,7 @@ pub(crate) mod cuda;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod gpu;
 mod host;
+pub(crate) mod stop;
 #[cfg(feature = "wgpu")]
 pub(crate) mod wgpu;
 

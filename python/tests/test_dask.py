@@ -1,0 +1,88 @@
+"""Contractions on a real cluster of processes."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import einfold
+
+distributed = pytest.importorskip("distributed")
+contract = pytest.importorskip("einfold.dask").contract
+
+CLIQUE = "ab,ac,ad,bc,bd,cd->"
+ARRAYS = list(np.random.default_rng(0).standard_normal((6, 48, 48)))
+
+
+@pytest.fixture(scope="module")
+def client() -> Iterator[Any]:
+    cluster = distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+    )
+    with cluster, distributed.Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+@pytest.mark.parametrize("output", ["", "ca"])
+def test_the_result_is_that_of_one_machine(client: Any, output: str) -> None:
+    got = contract(CLIQUE + output, *ARRAYS, client=client, parts=12)
+    want = einfold.contract(CLIQUE + output, *ARRAYS)
+    assert type(got) is type(want)
+    assert_allclose(got, want, atol=1e-8)
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "f2", "c8"])
+def test_dtypes(client: Any, dtype: str) -> None:
+    a = np.random.default_rng(1).integers(0, 2, (12, 12)).astype(dtype)
+    assert_array_equal(contract("ij,jk,kl", a, a.T, a, client=client, parts=4), a @ a.T @ a, strict=True)
+
+
+def test_bad_calls_fail_before_any_task(client: Any) -> None:
+    with pytest.raises(ValueError, match="label j"):
+        contract("ij,jk", np.ones((2, 3)), np.ones((4, 2)), client=client)
+    with pytest.raises(ValueError, match="parts"):
+        contract("i", [1], client=client, parts=0)
+
+
+def test_a_workers_error_reaches_the_caller(client: Any) -> None:
+    with pytest.raises(ValueError, match="tpu"):
+        contract(CLIQUE, *ARRAYS, client=client, parts=2, device="tpu")
+
+
+def test_with_no_client_a_local_cluster_gives_the_same_bits(client: Any, capsys: pytest.CaptureFixture[str]) -> None:
+    assert contract(CLIQUE, *ARRAYS, parts=12, progress=True) == contract(CLIQUE, *ARRAYS, client=client, parts=12)
+    assert "%" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("deaths", [1, 2], ids=["one worker", "every worker"])
+def test_workers_die_in_mid_run(client: Any, tmp_path: Path, deaths: int) -> None:
+    class Mortal(distributed.WorkerPlugin):  # type: ignore[name-defined]
+        """Ends its worker's process as that starts its third range of slices, unless enough have died."""
+
+        started = 0
+
+        def transition(self, key: str, start: str, finish: str, **_: Any) -> None:
+            self.started += finish == "executing" and key.startswith("einfold-slices")
+            for death in range(deaths if self.started == 3 else 0):
+                try:
+                    (tmp_path / str(death)).touch(exist_ok=False)
+                except FileExistsError:
+                    continue
+                os._exit(1)
+
+    client.wait_for_workers(2)
+    want = contract(CLIQUE, *ARRAYS, client=client, parts=24)
+    client.register_plugin(Mortal(), name="mortal")
+    got = contract(CLIQUE, *ARRAYS, client=client, parts=24)
+    client.wait_for_workers(2)
+    client.unregister_worker_plugin("mortal")
+    assert len(list(tmp_path.iterdir())) == deaths
+    assert got == want
