@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use crate::types::{DType, Label};
+use crate::types::{DType, Label, Reduce};
 
 /// The result of a fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -45,6 +45,30 @@ pub enum Error {
     #[error("expected {expected} scalars, got {actual}")]
     #[non_exhaustive]
     ScalarCount { expected: usize, actual: usize },
+
+    /// A tensor has no axis with this number.
+    #[error("there is no axis {axis} in a tensor with {rank} axes")]
+    #[non_exhaustive]
+    Axis { axis: usize, rank: usize },
+
+    /// Top-k asks for more elements than there are.
+    #[error("the top {k} were asked for, of {extent} elements")]
+    #[non_exhaustive]
+    TopK { k: usize, extent: usize },
+
+    /// A reduction has no value or no index for no elements.
+    #[error("{reduce:?} was asked of no elements")]
+    #[non_exhaustive]
+    EmptyReduction { reduce: Reduce },
+
+    /// Indices were asked of a reduction whose value is not one of its elements.
+    #[error("{reduce:?} has no indices; Min, Max, MaxAbs and TopK do")]
+    #[non_exhaustive]
+    NoIndices { reduce: Reduce },
+
+    /// A mirrored tensor has no current copy.
+    #[error("the mirrored tensor is read, but was never written")]
+    NeverWritten,
 
     /// An operand differs from the descriptor that the plan was made for.
     #[error("operand {operand} is {actual}, but the plan was made for {expected}")]

@@ -17,3 +17,7 @@ pub use backend::stop::Canceller;
 pub use error::{Error, Result};
 pub use spec::TensorDesc;
 pub use types::{Binary, DType, Element, Label, Precision, Scalar, Unary};
+
+pub use api::{GradientPlan, Mirrored, Operation, OperationPlan, Pending, Reduction, softmax_into};
+pub use spec::OperandDesc;
+pub use types::{Reduce, Semiring};

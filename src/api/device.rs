@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use crate::backend::{self, Backend};
 use crate::error::{Error, Result};
-use crate::plan::{self, Cache};
+use crate::plan::{self, Cache, Memos};
 use crate::types::DType;
 
 /// A place where tensors live and plans run. Clones are the same device.
@@ -25,13 +25,19 @@ struct Inner {
     backend: Arc<dyn Backend>,
     is_host: bool,
     plans: Cache,
+    memos: Memos,
 }
 
 static CPU: LazyLock<Device> = LazyLock::new(|| Device::new(backend::cpu::open(None)));
 
 impl Device {
     pub(crate) fn new(backend: Arc<dyn Backend>) -> Device {
-        Device(Arc::new(Inner { is_host: backend.capabilities().is_host, backend, plans: Cache::default() }))
+        Device(Arc::new(Inner {
+            is_host: backend.capabilities().is_host,
+            backend,
+            plans: Cache::default(),
+            memos: Memos::default(),
+        }))
     }
 
     /// The CPU, on all its cores.
@@ -137,6 +143,10 @@ impl Device {
 
     pub(crate) fn plans(&self) -> &Cache {
         &self.0.plans
+    }
+
+    pub(crate) fn memos(&self) -> &Memos {
+        &self.0.memos
     }
 
     /// The device of borrowed host memory.

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::plan::{Compiled, Options};
 use crate::spec::{Contraction, TensorDesc};
 use crate::syntax::{self, Expression};
-use crate::types::Precision;
+use crate::types::{Precision, Semiring};
 
 /// How a plan's result lies in memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -44,14 +44,15 @@ pub struct Einsum {
     pub(super) strict: bool,
     pub(super) layout: ResultLayout,
     pub(super) precision: Precision,
+    pub(super) semiring: Semiring,
     pub(super) options: Options,
     pub(super) constants: BTreeMap<usize, Tensor>,
 }
 
 impl Einsum {
     fn new(expression: Expression) -> Einsum {
-        let (layout, precision, options, constants) = Default::default();
-        Einsum { expression, strict: false, layout, precision, options, constants }
+        let (layout, precision, semiring, options, constants) = Default::default();
+        Einsum { expression, strict: false, layout, precision, semiring, options, constants }
     }
 
     /// Parses NumPy's notation, with parentheses and labels beyond ASCII.
@@ -95,6 +96,21 @@ impl Einsum {
         self
     }
 
+    /// The sum and the product; the usual ones unless set. Any α and β keep ordinary arithmetic.
+    ///
+    /// ```
+    /// use einfold::{Device, Einsum, Semiring, Tensor};
+    /// let roads = Tensor::from_vec(vec![0, 1, 9, 1, 0, 2, 9, 2, 0], &[3, 3])?;
+    /// let two_legs = Einsum::parse("ij,jk->ik")?.semiring(Semiring::MinPlus);
+    /// let plan = two_legs.plan(&[roads.desc(), roads.desc()], &Device::cpu())?;
+    /// assert_eq!(plan.run(&[&roads, &roads])?.to_vec::<i32>()?, [0, 1, 3, 1, 0, 2, 3, 2, 0]);
+    /// # Ok::<(), einfold::Error>(())
+    /// ```
+    pub fn semiring(mut self, semiring: Semiring) -> Einsum {
+        self.semiring = semiring;
+        self
+    }
+
     /// Whether planning times the best few kernels for each step on the device, and keeps the winners.
     pub fn tune(mut self, tune: bool) -> Einsum {
         self.options.compile.tune = tune;
@@ -122,6 +138,7 @@ impl Einsum {
     pub(super) fn bind(&self, inputs: &[TensorDesc]) -> Result<Contraction> {
         let mut spec = Contraction::new(&self.expression, inputs, self.strict)?;
         spec.precision = self.precision;
+        spec.set_semiring(self.semiring)?;
         let result = &spec.output.desc;
         match &self.layout {
             ResultLayout::RowMajor | ResultLayout::Free => {}

@@ -67,6 +67,14 @@ impl Tensor {
         Ok(Tensor::over(device.backend().allocate(bytes)?, bytes, Window { desc: desc.clone(), offset: 0 }, device))
     }
 
+    /// [`Tensor::uninitialised`] for a descriptor that the user chose.
+    pub(super) fn fresh(desc: &TensorDesc, device: &Device) -> Result<Tensor> {
+        if desc.span() != (0, desc.len()) {
+            return Err(Error::descriptor(format!("a new tensor cannot be {desc}; use `run_into`")));
+        }
+        Tensor::uninitialised(desc, device)
+    }
+
     /// `window` lies inside the `bytes` of `buffer`, which is the device's.
     #[inline]
     pub(super) fn over(buffer: Buffer, bytes: usize, window: Window, device: &Device) -> Tensor {
@@ -116,7 +124,7 @@ impl Tensor {
     }
 
     #[inline]
-    fn is_shared(&self) -> bool {
+    pub(super) fn is_shared(&self) -> bool {
         // No weak reference exists. The fence orders our writes after the reads of owners that were since dropped.
         let shared = Arc::strong_count(&self.storage) > 1;
         fence(Ordering::Acquire);

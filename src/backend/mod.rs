@@ -3,6 +3,7 @@
 pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+mod fence;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod gpu;
 mod host;
@@ -11,11 +12,13 @@ pub(crate) mod stop;
 pub(crate) mod wgpu;
 
 use std::any::Any;
+use std::sync::Arc;
 
+pub(crate) use fence::Fence;
 pub(crate) use host::HostBuffer;
 
 use crate::error::Result;
-use crate::program::{CostModel, Program};
+use crate::program::{CostModel, Program, Rows};
 use crate::types::{DType, Scalar};
 
 /// What a device is and can do, as plain data.
@@ -95,6 +98,16 @@ pub(crate) trait Backend: CostModel + Any + Send + Sync {
 
     /// Waits for all queued work, and reports its failure.
     fn synchronize(&self) -> Result<()>;
+
+    /// A fence behind all queued work; `None` if that work is done.
+    fn fence(&self) -> Result<Option<Arc<dyn Fence>>> {
+        self.synchronize().map(|()| None)
+    }
+
+    /// `None` declines rows that are too long for the device to take one at a time.
+    fn compile_rows(&self, _rows: &Rows) -> Result<Option<Box<dyn Executable>>> {
+        Ok(None)
+    }
 }
 
 /// A compiled program. It holds no operand and no scratch memory, and many threads may run it at once.

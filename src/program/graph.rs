@@ -72,6 +72,21 @@ impl Read {
 }
 
 impl Node {
+    /// A sum of products with no epilogue.
+    pub fn new(inputs: &[Read], compute: DType, output: usize) -> Node {
+        Node {
+            inputs: SmallVec::from_slice(inputs),
+            joins: SmallVec::from_elem(Binary::Multiply, inputs.len().saturating_sub(1)),
+            reducer: Reducer::Sum,
+            compute,
+            precision: Precision::Full,
+            alpha: None,
+            addend: None,
+            unary: Unary::Identity,
+            output,
+        }
+    }
+
     /// The inputs and the addend.
     pub fn reads(&self) -> impl Iterator<Item = &Read> {
         self.inputs.iter().chain(&self.addend)

@@ -4,10 +4,13 @@ mod arena;
 mod contract;
 mod cost;
 mod fuse;
+mod gradient;
 mod graph;
 mod layout;
 mod lower;
+mod operation;
 mod report;
+mod rows;
 mod step;
 mod unit;
 
@@ -16,6 +19,8 @@ pub(crate) use cost::{CostModel, Estimate};
 pub(crate) use graph::{Argument, Graph, Node, Read, Value};
 pub(crate) use layout::for_writer as natural_layouts;
 pub(crate) use lower::lower;
+pub(crate) use operation::Form;
+pub(crate) use rows::{Rows, Search, Task};
 pub(crate) use step::{ALIGNMENT, Access, Epilogue, Group, Input, Local, Place, Role, Step};
 
 /// Where a temporary lies. Temporaries whose lives do not overlap share bytes.

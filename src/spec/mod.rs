@@ -2,8 +2,15 @@
 
 mod contraction;
 mod desc;
+mod gradient;
+mod operation;
+mod operators;
+mod reduction;
 mod window;
 
 pub(crate) use contraction::{Contraction, Factor};
 pub use desc::TensorDesc;
+pub use operation::OperandDesc;
+pub(crate) use operation::{Description, Kind, Operation};
+pub(crate) use reduction::{AxisReduction, RowOperation, inexact};
 pub(crate) use window::Window;

@@ -1,5 +1,6 @@
 //! The vocabulary of every later stage: dtypes, scalars, layouts, labels and operators.
 
+mod algebra;
 mod dtype;
 mod element;
 mod label;
@@ -8,6 +9,7 @@ pub(crate) mod limits;
 mod operator;
 mod scalar;
 
+pub use algebra::{Reduce, Semiring};
 pub use dtype::DType;
 pub use element::Element;
 pub use label::Label;

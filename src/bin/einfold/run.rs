@@ -2,16 +2,19 @@
 
 use std::path::PathBuf;
 
-use einfold::{Device, Einsum, Operand, Precision, Tensor, TensorDesc};
+use einfold::{Device, Einsum, Operand, Precision, Semiring, Tensor, TensorDesc};
 
 use crate::failure::{Outcome, note, say};
 use crate::{files, planner, show};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// auto, cpu, cuda[:N] or wgpu[:N]
-    #[arg(long, default_value = "auto")]
-    device: String,
+    /// auto, cpu, cuda[:N] or wgpu[:N]; unless given, EINFOLD_DEVICE or else auto
+    #[arg(long)]
+    device: Option<String>,
+    /// What stands for the sum and the product: max-plus, min-plus, max-times or log-sum-exp
+    #[arg(long, default_value = "sum-product", value_parser = semiring)]
+    semiring: Semiring,
     /// Refuse to broadcast an extent of 1 against another extent
     #[arg(long)]
     strict: bool,
@@ -34,14 +37,19 @@ pub struct Args {
     planner: planner::Flags,
 }
 
+fn semiring(name: &str) -> Result<Semiring, String> {
+    let names = || Semiring::ALL.iter().map(|semiring| semiring.name()).collect::<Vec<_>>().join(", ");
+    Semiring::from_name(name).ok_or_else(|| format!("use one of {}", names()))
+}
+
 pub fn main(args: &Args) -> Outcome {
     let precision = if args.tf32 { Precision::Tf32 } else { Precision::Full };
-    let einsum = Einsum::parse(&args.expression)?.strict(args.strict).precision(precision);
+    let einsum = Einsum::parse(&args.expression)?.strict(args.strict).precision(precision).semiring(args.semiring);
     let einsum = args.planner.apply(einsum)?;
     let operands: Vec<Tensor> = args.operands.iter().map(|path| files::read_tensor(path)).collect::<Outcome<_>>()?;
     let descs: Vec<TensorDesc> = operands.iter().map(Tensor::desc).collect();
 
-    let device: Device = args.device.parse()?;
+    let device = args.device.as_deref().map_or_else(Device::get_default, str::parse)?;
     let plan = einsum.plan(&descs, &device)?;
     if let Some(path) = &args.output {
         files::check_destination(path, plan.output_desc().dtype())?;

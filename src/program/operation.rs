@@ -1,0 +1,48 @@
+//! A descriptor operation as a graph.
+
+use super::graph::{Graph, Read};
+use super::{Ending, Node};
+use crate::spec::Operation;
+use crate::types::Reducer;
+
+/// Which parts of an operation a run needs, given its scalars.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Form {
+    /// For α, or for each operand of an elementwise operation: whether its scalar is not 1.
+    pub scaled: [bool; 3],
+    /// The argument that β multiplies, which may be the output; `None` if β is 0.
+    pub addend: Option<usize>,
+}
+
+impl Graph {
+    /// `pairs` is a whole tree for a contraction, and is otherwise unused.
+    pub fn operation(spec: &Operation, pairs: &[[usize; 2]], form: Form, aligned: &dyn Fn(usize) -> bool) -> Graph {
+        let core = &spec.core;
+        let Some(joins) = &spec.joins else {
+            let mut graph = Graph::contract(core, pairs, Ending::Store, aligned);
+            let addend = spec.addend.as_ref().zip(form.addend).map(|(factor, index)| {
+                let result = core.inputs.len();
+                let value = if index == result { result } else { graph.argument(index, factor, aligned(index)) };
+                Read { scale: Some(1), ..Read::of(value, factor) }
+            });
+            if let Some(last) = graph.nodes.last_mut() {
+                // An empty sum is exactly zero, whatever α is.
+                let zero = core.is_empty() && core.reducer == Reducer::Sum;
+                (last.alpha, last.addend) = ((form.scaled[0] && !zero).then_some(0), addend);
+            }
+            return graph;
+        };
+        let mut graph = Graph { extents: core.extents.clone(), ..Graph::default() };
+        let mut read = |(index, factor)| {
+            let value = graph.argument(index, factor, aligned(index));
+            Read { scale: form.scaled[index].then_some(index), ..Read::of(value, factor) }
+        };
+        let inputs = core.inputs.iter().enumerate().map(&mut read).collect();
+        let output = graph.argument(core.inputs.len(), &core.output, aligned(core.inputs.len()));
+        if !core.is_empty() {
+            let node = Node::new(&[], core.compute, output);
+            graph.nodes.push(Node { inputs, joins: joins[..].into(), unary: core.output.unary, ..node });
+        }
+        graph
+    }
+}
