@@ -9,7 +9,7 @@ const PACKED: usize = 512;
 
 /// A temporary, alive from the group that writes it to the last that reads it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Life {
+pub(crate) struct Life {
     pub bytes: usize,
     pub first: usize,
     pub last: usize,
@@ -27,7 +27,7 @@ fn alignment(bytes: usize) -> usize {
 
 /// The temporaries and the arenas' sizes. `lives` are in the order of their first groups, and their bytes together
 /// cannot overflow. Unless `shared`, an arena holds one temporary at a time.
-pub(super) fn place(lives: &[Life], shared: bool) -> (Vec<Temporary>, Vec<usize>) {
+pub(crate) fn place(lives: &[Life], shared: bool) -> (Vec<Temporary>, Vec<usize>) {
     let mut placed = vec![Temporary::default(); lives.len()];
     let mut arenas: Vec<usize> = Vec::new();
     let mut order: Vec<usize> = (0..lives.len()).collect();

@@ -14,6 +14,7 @@ mod rows;
 mod step;
 mod unit;
 
+pub(crate) use arena::{Life, place};
 pub(crate) use contract::Ending;
 pub(crate) use cost::{CostModel, Estimate};
 pub(crate) use graph::{Argument, Graph, Node, Read, Value};

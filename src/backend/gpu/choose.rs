@@ -1,15 +1,19 @@
 //! Picks the kernel family for a group.
 
-use super::{Candidate, Limits, direct};
+use super::{Candidate, Limits, direct, small};
 use crate::program::Group;
 
 /// The best few ways of each family to run the group, fastest first; `each` from a family at most. No kernel is built.
 pub(crate) fn candidates<'a>(group: &'a Group, limits: &'a Limits, each: usize) -> Vec<Candidate<'a>> {
-    let mut candidates = Vec::new();
+    #[cfg(test)]
+    let each = super::tests::PICK.get().map_or(each, |(_, rank)| rank + 1);
+    let mut candidates = small::candidates(group, limits, each);
     if let [step] = &group.steps[..] {
         candidates.extend(direct::candidates(step, limits, each));
     }
     candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    #[cfg(test)]
+    super::tests::force(&mut candidates);
     candidates
 }
 

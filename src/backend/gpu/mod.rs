@@ -7,6 +7,9 @@ mod launch;
 mod limits;
 pub(crate) mod print;
 mod registers;
+mod small;
+#[cfg(test)]
+mod tests;
 mod timing;
 
 pub(crate) use choose::{candidates, choose};

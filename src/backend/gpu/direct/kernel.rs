@@ -34,8 +34,8 @@ fn body<'a>(b: &Builder, step: &'a Step, shape: &Shape, limits: &Limits) {
         _ => b.tensor(access),
     };
     let walk = |access: &'a Access| cursor.walk(memory(access), b.index(0), &access.strides, widest(access));
-    let inputs: Vec<Walk<'_, '_>> =
-        step.inputs.iter().map(|input| walk(&input.access).with_prologue(input, step.compute)).collect();
+    let mut inputs: Vec<Walk<'_, '_>> = step.inputs.iter().map(|input| walk(&input.access)).collect();
+    inputs.iter_mut().zip(&step.inputs).for_each(|(walk, input)| walk.set_prologue(input, step.compute));
     let addend = step.epilogue.addend.as_ref().map(|addend| walk(&addend.access));
     let output = match shape.parts {
         1 => walk(&step.output),
@@ -72,13 +72,10 @@ fn own_terms<'b>(
     } else {
         start + lane
     };
-    let fresh = || -> Vec<Variable<'b>> {
-        (0..shape.tiling.held(0..step.kept)).map(|_| b.variable(b.identity(step.reducer, step.compute))).collect()
-    };
     let read = |variables: &[Variable<'b>]| -> Vec<Value<'b>> { variables.iter().map(|v| v.get()).collect() };
     let turn = shape.across * shape.unroll;
     let reduce = |first: Expr<'b>, end: Expr<'b>| {
-        let variables = fresh();
+        let variables = cursor.totals(step);
         b.stride(first, end, turn, Unroll::By(1), |at| {
             let mut totals = read(&variables);
             for ahead in 0..shape.unroll {
@@ -95,7 +92,7 @@ fn own_terms<'b>(
     if !step.compute.real().is_float() || shape.turns() <= 2 * BLOCKED_TURNS {
         return reduce(first, end);
     }
-    let variables = fresh();
+    let variables = cursor.totals(step);
     b.stride(first, end, turn * BLOCKED_TURNS, Unroll::By(1), |first| {
         for (variable, block) in variables.iter().zip(reduce(first, (first + turn * BLOCKED_TURNS).min(end))) {
             variable.set(variable.get().merge(step.reducer, block));

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Axes, Run, Tiling};
-use crate::backend::gpu::kernel::{Builder, Expr, Memory, Value};
+use crate::backend::gpu::kernel::{Builder, Expr, Memory, Value, Variable};
 use crate::program::{Input, Step};
 use crate::types::DType;
 
@@ -42,8 +42,8 @@ pub(in crate::backend::gpu) struct Walk<'b, 'a> {
 type Loaded<'b> = FxHashMap<usize, Vec<Value<'b>>>;
 
 impl<'b, 'a> Walk<'b, 'a> {
-    pub fn with_prologue(self, input: &'a Input, compute: DType) -> Self {
-        Walk { prologue: Some((input, compute)), ..self }
+    pub fn set_prologue(&mut self, input: &'a Input, compute: DType) {
+        self.prologue = Some((input, compute));
     }
 }
 
@@ -148,6 +148,13 @@ impl<'b, 't> Cursor<'b, 't> {
         let prologue = |value| walk.prologue.map_or(value, |(input, compute)| self.b.prologue(input, compute, value));
         let load = || walk.memory.load(self.index(walk, point, place), walk.run.width).into_iter().map(prologue);
         loaded.entry(key).or_insert_with(|| load().collect())[place]
+    }
+
+    /// A variable for each kept point, holding the reducer's identity.
+    pub fn totals(&self, step: &Step) -> Vec<Variable<'b>> {
+        (0..self.tiling.held(0..step.kept))
+            .map(|_| self.b.variable(self.b.identity(step.reducer, step.compute)))
+            .collect()
     }
 
     /// Merges the item's terms into `totals`, one for each kept point. Without `totals`, the first terms start them.

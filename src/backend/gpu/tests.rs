@@ -1,0 +1,104 @@
+//! Runs the runners-up of each portable family, which the cost model picks on other devices and shapes.
+
+use std::cell::Cell;
+
+use super::Candidate;
+use crate::{DType, Device, Einsum, Tensor, contract};
+
+thread_local! {
+    /// The family that this thread's plans use wherever it applies, and the rank of the candidate within it.
+    pub(super) static PICK: Cell<Option<(&'static str, usize)>> = const { Cell::new(None) };
+}
+
+/// Leaves only the picked candidate, at a price that no other family and no other lowering beats.
+pub(super) fn force(candidates: &mut Vec<Candidate<'_>>) {
+    let last = PICK.get().and_then(|(family, _)| candidates.iter().rposition(|c| family.contains(c.family)));
+    if let Some(at) = last {
+        let picked = candidates.swap_remove(at);
+        *candidates = vec![Candidate { seconds: picked.seconds * 1e-3, ..picked }];
+    }
+}
+
+/// Small whole numbers, whose sums are exact in any order.
+fn numbers(rng: &mut fastrand::Rng, shape: &[usize], dtype: DType) -> Tensor {
+    let parts = shape.iter().product::<usize>() * dtype.size() / dtype.real().size();
+    let bytes = (0..parts).flat_map(|_| match (rng.i8(-1..=1), dtype.real()) {
+        (n, DType::F32) => f32::from(n).to_ne_bytes().to_vec(),
+        (n, DType::F64) => f64::from(n).to_ne_bytes().to_vec(),
+        (n, DType::F16) => half::f16::from(n).to_ne_bytes().to_vec(),
+        (n, _) => i64::from(n).to_le_bytes()[..dtype.size()].to_vec(),
+    });
+    Tensor::from_bytes(&bytes.collect::<Vec<u8>>(), shape, dtype).unwrap()
+}
+
+/// Expressions, and extents in the order in which their labels first occur.
+const CASES: &[(&str, &[usize])] = &[
+    ("abcd->dbca", &[36, 9, 7, 44]),
+    ("ab->ba", &[301, 259]),
+    ("ij->j", &[2999, 100]),
+    ("ij,ij->i", &[3001, 30]),
+    ("ij,ji->", &[332, 284]),
+    ("ij,j->i", &[19, 70000]),
+    ("bi,bj->bij", &[211, 24, 40]),
+    ("bij,bjk->bik", &[4099, 3, 3, 3]),
+    ("bij,bj->bi", &[1001, 12, 12]),
+    ("aibjc,IJij->aIbJc", &[13, 2, 50, 2, 16, 2, 2]),
+    ("bt,btd,d->bd", &[6, 150, 136]),
+    ("eqid,eqjd,eq->eij", &[203, 8, 8, 3, 8]),
+    ("il,jm,kn,elmn->eijk", &[8, 8, 8, 8, 8, 8, 37]),
+    ("bi,ij,bj->b", &[777, 32, 32]),
+    ("zui,zj,ijk,zu->zuk", &[131, 16, 5, 5, 7]),
+    ("awstb,wsSx,xtTy->aSTyb", &[23, 3, 2, 2, 52, 2, 3, 2, 3]),
+];
+
+#[test]
+fn runners_up_agree_with_the_cpu() {
+    let listed = |variable: &str, name: &str| std::env::var(variable).ok().map(|list| list.contains(name));
+    for name in ["cuda", "wgpu"].into_iter().filter(|name| listed("EINFOLD_TEST_DEVICES", name) != Some(false)) {
+        match name.parse::<Device>() {
+            Ok(device) => std::thread::scope(|scope| {
+                for (seed, cases) in CASES.chunks(2).enumerate() {
+                    let (device, mut rng) = (&device, fastrand::Rng::with_seed(seed as u64));
+                    scope.spawn(move || cases.iter().for_each(|case| check(device, &mut rng, case)));
+                }
+            }),
+            Err(error) if listed("EINFOLD_REQUIRE", name) == Some(true) => panic!("{error}"),
+            Err(error) => eprintln!("skipped {name}: {error}"),
+        }
+    }
+}
+
+fn check(device: &Device, rng: &mut fastrand::Rng, &(expression, extents): &(&str, &[usize])) {
+    let terms: Vec<&str> = expression.split("->").next().unwrap().split(',').collect();
+    let mut labels: Vec<char> = Vec::new();
+    terms.concat().chars().for_each(|label| labels.extend((!labels.contains(&label)).then_some(label)));
+    let extent = |label| extents[labels.iter().position(|&other| other == label).unwrap()];
+    let picks = [("small", 0), ("small", 1), ("small", 4), ("map reduce", 0), ("map reduce", 3), ("map reduce", 11)];
+    for pick in picks {
+        let dtypes = [DType::F32, DType::F32, DType::F64, DType::C64, DType::F16, DType::I8];
+        let dtype = rng.choice(dtypes).filter(|&dtype| device.supports(dtype)).unwrap_or(DType::F32);
+        let shape = |term: &&str| term.chars().map(extent).collect::<Vec<_>>();
+        let host: Vec<Tensor> = terms.iter().map(|term| numbers(rng, &shape(term), dtype)).collect();
+        let there: Vec<Tensor> = host.iter().map(|tensor| tensor.to(device).unwrap()).collect();
+        let mut want = contract(expression, &host.iter().map(|tensor| tensor as _).collect::<Vec<_>>()).unwrap();
+
+        PICK.set(Some(pick));
+        let descs: Vec<_> = there.iter().map(Tensor::desc).collect();
+        let plan = Einsum::parse(expression).unwrap().plan(&descs, device).unwrap();
+        let inputs: Vec<_> = there.iter().map(|tensor| tensor as _).collect();
+        let mut got = plan.run(&inputs).unwrap();
+        if rng.bool() && dtype != DType::F16 {
+            plan.run_scaled_into(&inputs, &[2.into(), 1.into()], &mut got).unwrap();
+            let once = want.clone().to_bytes().map(|bytes| Tensor::from_bytes(&bytes, want.shape(), dtype));
+            crate::contract_into("...", &[&once.unwrap().unwrap()], 2, 1, &mut want).unwrap();
+        }
+        PICK.set(None);
+        // The sign of a zero depends on the order of the sum.
+        let (got, want) = (got.to_bytes().unwrap(), want.to_bytes().unwrap());
+        let zero = |part: &[u8]| {
+            !dtype.is_integer() && part.iter().rev().enumerate().all(|(i, &b)| b == 0 || (i, b) == (0, 0x80))
+        };
+        let mut parts = got.chunks(dtype.real().size()).zip(want.chunks(dtype.real().size()));
+        assert!(parts.all(|(a, b)| a == b || (zero(a) && zero(b))), "{expression} in {dtype} by {pick:?}\n{plan}");
+    }
+}
