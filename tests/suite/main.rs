@@ -14,3 +14,4 @@ mod errors;
 mod files;
 mod grammar;
 mod properties;
+mod reliability;
