@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use einfold::{DType, Device, Tensor};
 
 use crate::devices::{device, report};
-use crate::reference::{Array, Case, Dice, Fill, Oracle, Value};
+use crate::reference::{Array, Case, Dice, Fill, Oracle, Slicing, Value};
 
 /// A run stops early once this many cases have failed.
 const MOST_FAULTS: usize = 25;
@@ -41,9 +41,11 @@ fn agree(backend: &str, usual: u64) {
             let mut dice = Dice::new(seed, &[]);
             let work = 1 << dice.pick(&[12, 14, 16, 16, 18, 18, 20, 20, 22, 26]);
             let case = Case::draw(&mut dice, work);
-            let verdict = catch_unwind(AssertUnwindSafe(|| case.check(&device, |einsum| einsum)));
+            // A tight limit on a large case would make millions of slices.
+            let slicing = if work <= 1 << 14 { Slicing::draw(&mut dice) } else { Slicing::None };
+            let verdict = catch_unwind(AssertUnwindSafe(|| slicing.check(&case, &device)));
             let mut tally = tally.lock().unwrap();
-            match verdict.unwrap_or_else(|_| Err(format!("panicked\n{case:?}"))) {
+            match verdict.unwrap_or_else(|_| Err(format!("panicked\n{case:?}\n{slicing:?}"))) {
                 Ok(Some(plan)) => {
                     let families = std::collections::BTreeSet::from_iter(plan.families());
                     families.into_iter().for_each(|family| *tally.families.entry(family).or_default() += 1);

@@ -6,8 +6,10 @@ mod case;
 mod dice;
 mod network;
 mod oracle;
+mod slicing;
 
 pub use array::{Array, Fill, Value};
 pub use case::Case;
 pub use dice::Dice;
 pub use oracle::Oracle;
+pub use slicing::Slicing;
