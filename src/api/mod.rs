@@ -3,6 +3,10 @@
 mod constants;
 mod contract;
 mod default_device;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "cudarc-0-19")]
+mod cudarc;
 mod device;
 mod einsum;
 mod gradient;
@@ -26,6 +30,10 @@ mod view;
 mod wgpu;
 
 pub use contract::{contract, contract_into};
+#[cfg(feature = "cuda")]
+pub use cuda::CudaFence;
+#[cfg(feature = "cudarc-0-19")]
+pub use cudarc::{CudarcView, CudarcViewMut};
 pub use device::Device;
 pub use einsum::{Einsum, ResultLayout};
 pub use gradient::GradientPlan;

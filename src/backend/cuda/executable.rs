@@ -100,7 +100,7 @@ impl Command {
 
 /// The address at which a device's memory starts.
 #[inline]
-pub(crate) fn base(memory: Memory<'_>) -> Result<u64> {
+pub(crate) fn address(memory: Memory<'_>) -> Result<u64> {
     let buffer = match memory {
         Memory::Device(buffer) => buffer.downcast_ref::<DeviceBuffer>(),
         Memory::Host(_) => None,
@@ -170,7 +170,7 @@ impl Executable for Compiled {
         // The origins of the arguments, and then the run's own memory.
         let mut origins = SmallVec::<[u64; 64]>::new();
         for (binding, size) in arguments.iter().zip(&self.sizes) {
-            origins.push(base(binding.memory)? + (binding.offset * size) as u64);
+            origins.push(address(binding.memory)? + (binding.offset * size) as u64);
         }
         origins.push(scratch.address);
         let address = |place: Place| match place {

@@ -8,6 +8,7 @@ mod cublas;
 mod disk;
 mod driver;
 mod executable;
+mod fence;
 mod gemm;
 mod graph;
 mod hardware;
@@ -28,7 +29,10 @@ use crate::error::Result;
 use crate::program::{CostModel, Estimate, Group, Program};
 use card::Card;
 use executable::Compiled;
-use queue::{DeviceBuffer, Queue};
+pub(crate) use executable::address;
+pub(crate) use fence::Fence;
+pub(crate) use libraries::add_folder as add_library_folder;
+use queue::{DeviceBuffer, Owner, Queue};
 
 /// No lock here guards a state that a panic could leave half changed.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -46,7 +50,35 @@ pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Backend>> {
     Ok(Arc::new(Cuda::new(Queue::new(Card::get(ordinal)?)?)))
 }
 
+/// The card with this ordinal, on a user's stream.
+///
+/// # Safety
+/// `stream` belongs to the card's primary context, and lives as long as `owner`.
+pub(crate) unsafe fn open_on_stream(ordinal: usize, stream: usize, owner: Owner) -> Result<Arc<dyn Backend>> {
+    // SAFETY: the caller vouches for the stream.
+    Ok(Arc::new(Cuda::new(unsafe { Queue::borrowing(Card::get(ordinal)?, stream, owner) })))
+}
+
+/// Memory that starts at address 0, in which any address is an offset.
+pub(crate) fn all_memory() -> Memory<'static> {
+    static ALL: DeviceBuffer = DeviceBuffer::ALL;
+    Memory::Device(&ALL)
+}
+
 impl Cuda {
+    pub fn stream(&self) -> usize {
+        self.queue.stream() as usize
+    }
+
+    #[cfg(feature = "cudarc-0-19")]
+    pub fn stream_owner(&self) -> Option<&Owner> {
+        self.queue.owner.as_ref()
+    }
+
+    pub fn fence(&self) -> Result<Fence> {
+        Fence::new(&self.queue)
+    }
+
     fn new(queue: Queue) -> Cuda {
         let context = &queue.card.context;
         let (hardware, gibibytes) = (&context.hardware, context.total_memory as f64 / f64::from(1 << 30));
@@ -94,7 +126,7 @@ impl Backend for Cuda {
             return Ok(());
         }
         // SAFETY: the caller vouches for the bytes.
-        unsafe { self.queue.download(executable::base(memory)? + start as u64, into) }
+        unsafe { self.queue.download(address(memory)? + start as u64, into) }
     }
 
     fn compile(&self, program: &Program, options: CompileOptions) -> Result<Box<dyn Executable>> {

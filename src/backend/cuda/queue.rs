@@ -46,7 +46,7 @@ pub(crate) struct Queue {
     pub card: &'static Card,
     stream: Handle<sys::CUstream_st>,
     /// What keeps a user's stream alive. Without it the stream is ours.
-    owner: Option<Owner>,
+    pub owner: Option<Owner>,
 }
 
 impl Queue {
@@ -165,19 +165,17 @@ impl Drop for Lease<'_> {
 /// The memory behind a tensor.
 pub(crate) struct DeviceBuffer {
     pub address: u64,
-    /// The queue that frees it. Without one the memory is a user's.
+    /// The queue that frees it.
     queue: Option<Arc<Queue>>,
 }
 
 impl DeviceBuffer {
+    /// The whole address space.
+    pub const ALL: DeviceBuffer = DeviceBuffer { address: 0, queue: None };
+
     pub fn allocate(queue: &Arc<Queue>, bytes: usize) -> Result<DeviceBuffer> {
         let address = std::mem::take(&mut queue.lease(bytes)?.address);
         Ok(DeviceBuffer { address, queue: Some(queue.clone()) })
-    }
-
-    /// Memory that someone else frees.
-    pub fn foreign(address: u64) -> DeviceBuffer {
-        DeviceBuffer { address, queue: None }
     }
 }
 
