@@ -2,11 +2,11 @@
 
 mod constants;
 mod contract;
-mod default_device;
 #[cfg(feature = "cuda")]
 mod cuda;
 #[cfg(feature = "cudarc-0-19")]
 mod cudarc;
+mod default_device;
 mod device;
 mod einsum;
 mod gradient;

@@ -9,6 +9,8 @@ mod reference;
 mod api;
 #[cfg(feature = "cli")]
 mod cli;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod errors;
 #[cfg(feature = "cli")]
 mod files;

@@ -19,6 +19,8 @@ mod operation;
 mod pack;
 mod queue;
 mod route;
+#[cfg(test)]
+mod tests;
 mod tile;
 mod tune;
 

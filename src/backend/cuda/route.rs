@@ -179,7 +179,7 @@ impl Model {
     }
 
     /// The route that runs `core`, and then `total`, between the copies of `packed`.
-    fn around(&self, packed: &Packed, mut estimate: Estimate, core: Part, total: Option<Step>) -> Option<Route> {
+    pub fn around(&self, packed: &Packed, mut estimate: Estimate, core: Part, total: Option<Step>) -> Option<Route> {
         let (mut parts, offset) = (Vec::new(), estimate.workspace);
         for step in packed.before.iter().cloned().chain(total).chain(packed.after.clone()) {
             let group = Box::new(Group::single(step));

@@ -9,6 +9,8 @@ mod search;
 mod source;
 mod spec;
 mod staging;
+#[cfg(test)]
+pub(super) mod tests;
 mod tiling;
 mod walk;
 

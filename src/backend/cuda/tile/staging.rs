@@ -7,7 +7,7 @@ use super::spec::Spec;
 use super::tiling::{M, N, PerAxis};
 
 /// The cycles that shared memory takes for one warp's accesses of `width` bytes at these offsets.
-fn cycles(offsets: &[usize], width: usize) -> usize {
+pub(super) fn cycles(offsets: &[usize], width: usize) -> usize {
     let together = 128 / width.max(4);
     let worst = |offsets: &[usize]| {
         let mut words = offsets.iter().map(|offset| offset / width.max(4)).collect::<Vec<_>>();

@@ -1,0 +1,333 @@
+//! Tests of routes. Only the last needs a card.
+
+use std::io::Write;
+
+use fastrand::Rng;
+use rustc_hash::FxHashSet;
+
+use super::executable::prepare;
+use super::hardware::Hardware;
+use super::nvrtc::Compiler;
+use super::operation::{Code, Operation, workspace_offset};
+use super::queue::{DeviceBuffer, Queue};
+use super::route::{Allowance, Model, Part, Route};
+use super::{Arc, Card, gemm, pack, tile};
+use crate::program::{Access, Epilogue, Estimate, Group, Input, Place, Step};
+use crate::types::DType::{self, *};
+use crate::types::{Binary, Layout, Precision, Reducer, Scalar, Strides, Unary};
+
+const PLENTY: Allowance = Allowance { workspace: 1 << 33, library: true };
+
+/// Says that a test skips `what`, or fails it if `EINFOLD_REQUIRE` demands that.
+fn skip(what: &str, reason: impl std::fmt::Display) {
+    let required = std::env::var("EINFOLD_REQUIRE").unwrap_or_default();
+    assert!(!required.split(',').any(|entry| entry.trim() == what), "EINFOLD_REQUIRE demands {what}, but {reason}");
+    writeln!(std::io::stderr(), "skipped {what}: {reason}").unwrap();
+}
+
+fn plain(access: Access) -> Input {
+    Input { access, conjugate: false, unary: Unary::Identity, scale: None }
+}
+
+/// An expression over row-major tensors. Inputs are arguments 0 and 1, and the result is argument 2.
+fn step(expression: &str, extents: &[(char, usize)], dtype: DType) -> Step {
+    let (inputs, output) = expression.split_once("->").unwrap();
+    let mut axes = extents.to_vec();
+    axes.sort_by_key(|&(label, _)| !output.contains(label));
+    let access = |index: usize, term: &str| {
+        let (mut strides, mut next) = (Strides::from_elem(0, axes.len()), 1);
+        for axis in term.chars().rev().map(|label| axes.iter().position(|axis| axis.0 == label).unwrap()) {
+            strides[axis] = next;
+            next *= axes[axis].1 as isize;
+        }
+        Access { place: Place::Argument(index), dtype, strides, aligned: true }
+    };
+    Step {
+        extents: axes.iter().map(|axis| axis.1).collect(),
+        kept: output.len(),
+        inputs: inputs.split(',').enumerate().map(|(index, term)| plain(access(index, term))).collect(),
+        joins: inputs.matches(',').map(|_| Binary::Multiply).collect(),
+        reducer: Reducer::Sum,
+        compute: dtype.accumulator(),
+        precision: Precision::Full,
+        epilogue: Epilogue::default(),
+        output: access(2, output),
+    }
+    .canonical(0)
+}
+
+/// A product of at most `most` terms in all, with any axis order, gaps, reversals, conjugates and an epilogue.
+pub(super) fn random_product(rng: &mut Rng, most: usize) -> Step {
+    let dtype = rng.choice([F16, BF16, BF16, F32, F64, C64, C128]).unwrap();
+    // Each axis is named by the tensor that lacks it; 3 stands for none.
+    let counts = [(3, rng.usize(0..2)), (1, rng.usize(1..4)), (0, rng.usize(1..3)), (2, rng.usize(1..3))];
+    let axes: Vec<usize> = counts.iter().flat_map(|&(lacking, count)| std::iter::repeat_n(lacking, count)).collect();
+    let sizes: &[usize] = if rng.bool() { &[4, 8, 16, 20, 24, 64, 136] } else { &[2, 3, 5, 6, 13, 31, 70, 131] };
+    let extents: Vec<usize> = axes.iter().map(|_| *rng.choice(sizes).unwrap()).collect();
+    if extents.iter().map(|&extent| extent as f64).product::<f64>() > most as f64 {
+        return random_product(rng, most);
+    }
+    let mut input = |index: usize| {
+        let mut order: Vec<usize> = (0..axes.len()).filter(|&axis| axes[axis] != index.min(2)).collect();
+        rng.shuffle(&mut order);
+        let (mut strides, mut next) = (Strides::from_elem(0, axes.len()), 1 + usize::from(rng.u8(..12) == 0));
+        let padding = rng.choice([1, 1, 1, 8]).unwrap();
+        for axis in order {
+            strides[axis] = next as isize * if rng.u8(..16) == 0 { -1 } else { 1 };
+            next = (next * extents[axis]).next_multiple_of(padding);
+        }
+        let access = Access { place: Place::Argument(index), dtype, strides, aligned: rng.u8(..8) > 0 };
+        Input { conjugate: dtype.is_complex() && rng.bool(), ..plain(access) }
+    };
+    let [a, b, output, addend] = [0, 1, 2, 3].map(&mut input);
+    let addend = Input { scale: Some(1), ..if rng.bool() { addend } else { plain(output.access.clone()) } };
+    Step {
+        extents: extents.into(),
+        kept: axes.len() - counts[3].1,
+        inputs: [a, b].into(),
+        joins: [Binary::Multiply][..].into(),
+        reducer: Reducer::Sum,
+        compute: dtype.accumulator(),
+        precision: if rng.u8(..3) == 0 { Precision::Tf32 } else { Precision::Full },
+        epilogue: Epilogue {
+            alpha: rng.bool().then_some(0),
+            addend: (rng.u8(..3) == 0).then_some(addend),
+            ..Default::default()
+        },
+        output: output.access,
+    }
+    .canonical(0)
+}
+
+/// A tile route with random choices, whatever its price.
+fn random_tile_route(model: &Model, step: &Step, rng: &mut Rng) -> Option<Route> {
+    let packed = pack::pack(step, [(); 3].map(|()| rng.u8(..5) == 0))?;
+    let math = tile::math(&packed.product, &model.hardware)?;
+    model.tiled(&packed, tile::tests::random_choice(&packed.product, math, &model.hardware, rng))
+}
+
+/// The library route with the fewest copies, whatever its price.
+fn library_route(model: &Model, step: &Step) -> Option<Route> {
+    (0..8).filter(|_| gemm::suits(step, &model.hardware)).find_map(|mask| {
+        let packed = pack::pack(step, [1, 2, 4].map(|bit| mask & bit != 0))?;
+        let gemm = gemm::Gemm { workspace_offset: packed.bytes, ..gemm::Gemm::new(&packed.product, &model.hardware)? };
+        let estimate = Estimate { family: "library", seconds: 0.0, workspace: packed.bytes + gemm.workspace };
+        model.around(&packed, estimate, Part::Library(gemm), None)
+    })
+}
+
+fn codes(model: &Model, route: &Route) -> impl Iterator<Item = Code> + use<> {
+    model.operations(route).unwrap().into_iter().filter_map(|operation| match operation {
+        Operation::Kernel(launch) => Some(launch.code),
+        Operation::Library(_) => None,
+    })
+}
+
+fn best(model: &Model, step: Step) -> Route {
+    model.best(&Group::single(step), PLENTY).unwrap()
+}
+
+#[test]
+fn a_sample_of_every_family_compiles_for_every_architecture() {
+    let compiler = match Compiler::load(13) {
+        Ok(compiler) => compiler,
+        Err(error) => return skip("nvrtc", error),
+    };
+    let (mut rng, mut names) = (Rng::with_seed(1), FxHashSet::default());
+    for (arch, products) in [(75, 4), (80, 6), (89, 3), (90, 14), (100, 3), (120, 3)] {
+        let (model, mut sample) = (Model::new(Hardware::example(arch)), FxHashSet::default());
+        while sample.iter().filter(|code| matches!(code, Code::Tile(_))).count() < products {
+            let step = random_product(&mut rng, 1 << 22);
+            sample.extend(random_tile_route(&model, &step, &mut rng).iter().flat_map(|route| codes(&model, route)));
+        }
+        for expression in ["ijk->kji", "ijk->j", "ijk,ik->ij", "ij,jk->ik", "ij,ji->"] {
+            let extents = [('i', 1000), ('j', 300), ('k', 12)].into_iter().filter(|axis| expression.contains(axis.0));
+            let step = step(expression, &extents.collect::<Vec<_>>(), *rng.choice(DType::ALL).unwrap());
+            let route = model.best(&Group::single(step), Allowance { library: false, ..PLENTY }).unwrap();
+            sample.extend(codes(&model, &route));
+        }
+        for code in sample {
+            let target = compiler.target(arch).unwrap() + if code.is_specific() { "a" } else { "" };
+            let image =
+                compiler.compile(code.name(), &code.source(), &target).unwrap_or_else(|error| panic!("{error}"));
+            assert!(!image.is_empty());
+            names.insert((code.name(), code.is_specific()));
+        }
+    }
+    assert!(names.len() >= 4 && names.contains(&(tile::ENTRY, true)), "{names:?}");
+    let broken = compiler.compile("broken", "void f() { missing(); }", "sm_80").unwrap_err();
+    assert!(matches!(&broken, crate::Error::Compilation { log, .. } if log.contains("missing")), "{broken}");
+}
+
+#[test]
+fn drifting_extents_reuse_kernels() {
+    let (model, mut rng) = (Model::new(Hardware::example(90)), Rng::with_seed(2));
+    let mut kernels = [(); 2].map(|()| FxHashSet::default());
+    for _ in 0..300 {
+        let [q, k, a, b, c] = [(); 5].map(|()| rng.usize(512..2048));
+        let scores = step("bqhd,bkhd->bhqk", &[('b', 8), ('h', 16), ('d', 64), ('q', q), ('k', k)], BF16);
+        let transfer = step("ab,asc->bsc", &[('a', a), ('b', b), ('c', c), ('s', 4)], C128);
+        for (kernels, step) in kernels.iter_mut().zip([scores, transfer]) {
+            kernels.extend(codes(&model, &best(&model, step)));
+        }
+    }
+    assert!(kernels.iter().all(|kernels| kernels.len() <= 12), "{:?}", kernels.map(|kernels| kernels.len()));
+}
+
+#[test]
+fn the_model_picks_the_family_that_suits() {
+    let model = Model::new(Hardware::example(90));
+    let square = step("ij,jk->ik", &[('i', 4096), ('j', 4096), ('k', 4096)], BF16);
+    assert!(matches!(best(&model, square.clone()).parts[..], [Part::Library(_)]));
+    let alone = model.best(&Group::single(square), Allowance { library: false, ..PLENTY }).unwrap();
+    assert_eq!(alone.estimate.family, "tile");
+    let skinny = step("adb,cd->cba", &[('a', 400), ('b', 400), ('c', 24), ('d', 400)], F16);
+    assert!(matches!(best(&model, skinny).parts[..], [Part::Tile(..)]));
+    let long = best(&model, step("ik,jk->ij", &[('i', 64), ('j', 64), ('k', 20_000_000)], BF16));
+    assert!(matches!(&long.parts[..], [Part::Tile(_, choice), Part::Portable { .. }] if choice.splits >= 300));
+}
+
+/// The lowest offset of a tensor in a step, as a distance before its origin, and the highest.
+fn reach(step: &Step, access: &Access) -> (usize, usize) {
+    Layout { shape: step.extents.clone(), strides: access.strides.clone() }.reach().unwrap()
+}
+
+#[test]
+fn routes_stay_inside_the_workspace_that_they_declare() {
+    let (model, mut rng) = (Model::new(Hardware::example(90)), Rng::with_seed(3));
+    for _ in 0..100 {
+        let step = random_product(&mut rng, 1 << 34);
+        let workspace = rng.choice([0, 1 << 16, 1 << 30]).unwrap();
+        for route in model.routes(&Group::single(step), Allowance { workspace, library: true }, 2) {
+            let declared = route.estimate.workspace;
+            assert!(declared <= workspace || matches!(route.parts[..], [Part::Portable { .. }]));
+            for part in &route.parts {
+                let step = match part {
+                    Part::Portable { group, .. } => &group.steps[0],
+                    Part::Tile(step, _) => step,
+                    Part::Library(gemm) => {
+                        assert!(gemm.workspace_offset + gemm.workspace <= declared);
+                        continue;
+                    }
+                };
+                for access in step.accesses() {
+                    let bytes = (reach(step, access).1 + 1) * access.dtype.size();
+                    assert!(workspace_offset(access.place).is_none_or(|offset| offset + bytes <= declared));
+                }
+            }
+        }
+    }
+}
+
+type Complex = num_complex::Complex<f64>;
+
+fn encode(value: Complex, dtype: DType) -> Vec<u8> {
+    let part = |part: f64| match dtype.real() {
+        F16 => half::f16::from_f64(part).to_le_bytes().to_vec(),
+        BF16 => half::bf16::from_f64(part).to_le_bytes().to_vec(),
+        F32 => (part as f32).to_le_bytes().to_vec(),
+        _ => part.to_le_bytes().to_vec(),
+    };
+    // Adding zero drops the sign of a zero.
+    [part(value.re + 0.0), part(value.im + 0.0)].concat()[..dtype.size()].to_vec()
+}
+
+/// Small whole numbers around a tensor's origin. Every family sums them exactly.
+struct Data {
+    values: Vec<Complex>,
+    origin: usize,
+}
+
+impl Data {
+    fn new(step: &Step, access: &Access, rng: &mut Rng) -> Data {
+        let (before, after) = reach(step, access);
+        let origin = before.next_multiple_of(8) + usize::from(!access.aligned);
+        let mut part = |wanted: bool| if wanted { f64::from(rng.i8(-2..=2)) } else { 0.0 };
+        Data {
+            values: (0..origin + after + 9)
+                .map(|_| Complex::new(part(true), part(access.dtype.is_complex())))
+                .collect(),
+            origin,
+        }
+    }
+
+    fn index(&self, access: &Access, at: &[usize]) -> usize {
+        self.origin.wrapping_add_signed(at.iter().zip(&access.strides).map(|(&x, stride)| x as isize * stride).sum())
+    }
+
+    fn bytes(&self, dtype: DType) -> Vec<u8> {
+        self.values.iter().flat_map(|&value| encode(value, dtype)).collect()
+    }
+}
+
+/// The whole buffer of the result after `step`.
+fn evaluate(step: &Step, data: &[Data], [alpha, beta]: [f64; 2]) -> Data {
+    let load = |input: &Input, at: &[usize]| {
+        let Place::Argument(index) = input.access.place else { unreachable!() };
+        let value = data[index].values[data[index].index(&input.access, at)];
+        if input.conjugate { value.conj() } else { value }
+    };
+    let mut result = Data { values: data[2].values.clone(), origin: data[2].origin };
+    let (mut at, terms) = (vec![0; step.extents.len()], step.terms());
+    for _ in 0..step.outputs() {
+        let index = result.index(&step.output, &at);
+        result.values[index] = step.epilogue.addend.as_ref().map_or(0.0.into(), |addend| beta * load(addend, &at));
+        for _ in 0..terms {
+            let product = load(&step.inputs[0], &at) * load(&step.inputs[1], &at);
+            result.values[index] += product * step.epilogue.alpha.map_or(1.0, |_| alpha);
+            for (x, &extent) in at.iter_mut().zip(&step.extents).rev() {
+                *x = (*x + 1) % extent;
+                if *x > 0 {
+                    break;
+                }
+            }
+        }
+    }
+    result
+}
+
+#[test]
+fn every_route_gives_the_exact_result_and_writes_nothing_else() {
+    let card = match Card::get(0) {
+        Ok(card) => card,
+        Err(error) => return skip("cuda", error),
+    };
+    let (queue, mut rng) = (Arc::new(Queue::new(card).unwrap()), Rng::with_seed(4));
+    let _entered = card.context.enter();
+    for _ in 0..std::env::var("EINFOLD_TEST_CASES").map_or(30, |count| count.parse().unwrap()) {
+        let step = random_product(&mut rng, 1 << 21);
+        let mut routes: Vec<Route> = (0..4).filter_map(|_| random_tile_route(&card.model, &step, &mut rng)).collect();
+        routes.extend(library_route(&card.model, &step));
+        let (dtype, addend) = (step.output.dtype, step.epilogue.addend.as_ref().map_or(&step.output, |d| &d.access));
+        let data = [&step.inputs[0].access, &step.inputs[1].access, &step.output, addend]
+            .map(|x| Data::new(&step, x, &mut rng));
+        let expected = evaluate(&step, &data, [2.0, -3.0]).bytes(dtype);
+        for (route, commands) in routes.iter().zip(prepare(card, &routes)) {
+            let Some(commands) = commands.unwrap() else { continue };
+            let buffers = data.each_ref().map(|data| {
+                let buffer = DeviceBuffer::allocate(&queue, data.values.len() * dtype.size()).unwrap();
+                // SAFETY: the buffer has these bytes.
+                unsafe { queue.upload(buffer.address, &data.bytes(dtype)) }.unwrap();
+                buffer
+            });
+            let (workspace, mut got) = (queue.lease(route.estimate.workspace).unwrap(), vec![0; expected.len()]);
+            let address = |place: Place| match place {
+                Place::Argument(index) => buffers[index].address + (data[index].origin * dtype.size()) as u64,
+                _ => workspace.address + workspace_offset(place).unwrap() as u64,
+            };
+            // SAFETY: the context is current, and each buffer holds all that the step reaches.
+            unsafe {
+                let scalars = [Scalar::from(2), Scalar::from(-3)];
+                commands.iter().for_each(|command| command.queue(card, address, &scalars, queue.stream()).unwrap());
+                queue.download(buffers[2].address, &mut got).unwrap();
+            }
+            let part = dtype.real().size();
+            for zero in
+                got.chunks_mut(part).filter(|x| x[part - 1] == 0x80 && x[..part - 1].iter().all(|&byte| byte == 0))
+            {
+                zero[part - 1] = 0;
+            }
+            assert!(got == expected, "{step:?} by {route:?}");
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Tests of tile layouts, on the host.
+
+use fastrand::Rng;
+use rustc_hash::FxHashSet;
+
+use super::problem::{A, B, C};
+use super::tiling::{K, Knobs, M, N};
+use super::*;
+use crate::backend::cuda::tests::random_product;
+
+/// Any choice that fits the card, perhaps with a split sum.
+pub(crate) fn random_choice(step: &Step, math: Math, hardware: &Hardware, rng: &mut Rng) -> Choice {
+    loop {
+        let limits = [&[1, 1, 4][..], &[16, 64, 96, 256], &[8, 24, 64, 128], &[16, 32, 48, 128]];
+        let knobs = Knobs {
+            swapped: rng.bool(),
+            warpgroup: math == Math::Half && hardware.arch == 90 && rng.bool(),
+            limits: limits.map(|limits| *rng.choice(limits).unwrap()),
+            leads: [(); 4].map(|()| 1 << rng.u8(..7)),
+            warps: 4 << rng.u8(..2),
+            stages: rng.u8(2..6),
+            staged: rng.bool(),
+        };
+        let problem = Problem::new(step, math, knobs.swapped);
+        if let Some(tiling) = Tiling::new(&problem, &knobs, hardware) {
+            let steps = tiling.count(&problem, true);
+            let splits = steps.div_ceil(steps.div_ceil(rng.choice([1, 1, 1, 3]).unwrap()));
+            return Choice { knobs, math, splits, seconds: 0.0 };
+        }
+    }
+}
+
+fn specs(count: usize) -> impl Iterator<Item = (Problem, Spec)> {
+    let (hardware, mut rng) = (Hardware::example(90), Rng::with_seed(5));
+    (0..count).map(move |_| {
+        let step = random_product(&mut rng, 1 << 30);
+        let choice = random_choice(&step, math(&step, &hardware).unwrap(), &hardware, &mut rng);
+        let problem = Problem::new(&step, choice.math, choice.knobs.swapped);
+        let spec = Spec::new(&step, &problem, Tiling::new(&problem, &choice.knobs, &hardware).unwrap(), false);
+        assert!(spec.shared_bytes() <= hardware.shared_bytes);
+        (problem, spec)
+    })
+}
+
+/// The sums of coordinate times stride for the first element of each vector of a tensor's box.
+fn offsets(spec: &Spec, tensor: usize, stride: impl Fn(usize) -> isize) -> Vec<isize> {
+    spec.walk(tensor).legs.iter().fold(vec![0], |inner, leg| {
+        let along = (0..leg.length).step_by(leg.width).map(|x| x as isize * stride(leg.axis));
+        along.flat_map(|offset| inner.iter().map(move |inner| inner + offset)).collect()
+    })
+}
+
+#[test]
+fn vectors_are_contiguous_and_aligned_in_device_memory() {
+    for (problem, spec) in specs(500) {
+        for tensor in [A, B, C] {
+            let Some(&first) = spec.walk(tensor).legs.first().filter(|leg| leg.width > 1) else { continue };
+            assert_eq!(problem.axes[first.axis].strides[tensor], 1);
+            let offsets = offsets(&spec, tensor, |axis| problem.axes[axis].strides[tensor]);
+            assert!(offsets.iter().all(|offset| offset % first.width as isize == 0));
+            let may_be_short = tensor != C && spec.short[tensor] && !spec.tiling.operands[tensor].held;
+            assert!(may_be_short || problem.axes[first.axis].extent % first.width == 0);
+        }
+    }
+}
+
+#[test]
+fn each_element_has_its_own_aligned_place_in_shared_memory() {
+    for (_, spec) in specs(500) {
+        for tensor in
+            [A, B, C].into_iter().filter(|&tensor| if tensor == C { spec.tiling.staged } else { !spec.is_specific() })
+        {
+            let (strides, bytes, scattered) = match spec.tiling.operands.get(tensor) {
+                Some(operand) => {
+                    ((0..spec.axes.len()).map(|a| spec.axis_stride(tensor, a)).collect(), operand.bytes, operand.held)
+                }
+                None => (staging::strides(&spec), spec.staging_bytes, false),
+            };
+            let (size, first) = (spec.dtypes[tensor].size(), spec.walk(tensor).legs[0]);
+            let starts = offsets(&spec, tensor, |axis| strides[axis] as isize);
+            if !scattered && first.width > 1 {
+                assert_eq!(strides[first.axis], size);
+                assert!(starts.iter().all(|&start| start as usize % (first.width * size) == 0));
+            }
+            let apart = strides[first.axis];
+            let places =
+                starts.iter().flat_map(|&start| (0..first.width).map(move |lane| start as usize + lane * apart));
+            let places: FxHashSet<usize> =
+                places.inspect(|&at| assert!(at % size == 0 && at + size <= bytes)).collect();
+            assert_eq!(places.len(), spec.tiling.elements(tensor));
+        }
+    }
+}
+
+#[test]
+fn factors_load_without_bank_conflicts() {
+    for (_, spec) in specs(500).filter(|(_, spec)| !spec.is_specific()) {
+        for (tensor, outer) in [(A, M), (B, N)] {
+            let (across, down) = (spec.role_stride(tensor, outer), spec.role_stride(tensor, K));
+            let (offsets, width): (Vec<usize>, _) = match spec.tiling.math {
+                Math::Half => ((0..8).map(|row| row * across.max(down)).collect(), 16),
+                _ => ((0..32).map(|lane| lane / 4 * across + lane % 4 * down).collect(), spec.dtypes[tensor].size()),
+            };
+            assert_eq!(staging::cycles(&offsets, width), (offsets.len() * width).div_ceil(128), "{spec:?}");
+        }
+    }
+}

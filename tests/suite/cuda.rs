@@ -1,0 +1,129 @@
+//! What only the CUDA backend has: its larger kernels, graphs, tuning, and sharing with other CUDA code.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+
+use einfold::{DType, Device, Einsum, Error, Tensor, TensorDesc, View, ViewMut, contract, contract_into};
+
+use crate::devices::device;
+use crate::reference::{Array, Fill, Oracle};
+
+fn counting(shape: &[usize], device: &Device) -> Tensor {
+    let values = (0..shape.iter().product::<usize>()).map(|at| (at * 7 % 5) as f64 - 2.0);
+    Tensor::from_vec(values.collect(), shape).unwrap().to(device).unwrap()
+}
+
+#[test]
+fn cuda_opens_or_says_why_not() {
+    for ordinal in [0, 4096] {
+        match Device::cuda(ordinal) {
+            Ok(device) => assert_eq!(device.name(), "cuda:0"),
+            Err(error) => assert!(matches!(error, Error::BackendUnavailable { backend: "cuda", .. }), "{error}"),
+        }
+    }
+    assert!(matches!(Device::cpu().cuda_fence(), Err(Error::DeviceMismatch { .. })));
+    assert!(matches!(counting(&[2], &Device::cpu()).cuda_address(), Err(Error::DeviceMismatch { .. })));
+}
+
+#[test]
+fn cuda_products_agree_with_the_oracle_tuned_or_not() {
+    let Some(device) = device("cuda") else { return };
+    let cases: [(&str, [&[usize]; 2]); 3] = [
+        ("bqhd,bkhd->bhqk", [&[2, 131, 3, 32], &[2, 200, 3, 32]]),
+        ("adb,cd->cba", [&[72, 60, 84], &[24, 60]]),
+        ("ki,jk->ij", [&[3000, 40], &[56, 3000]]),
+    ];
+    let mut rng = fastrand::Rng::with_seed(1);
+    for (expression, shapes) in cases {
+        for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64, DType::C64, DType::C128] {
+            let arrays = shapes.map(|shape| Array::dense(shape, dtype, Fill::Random, &mut rng));
+            let ([a, b], oracle) =
+                (arrays.each_ref().map(|x| x.to(&device).unwrap()), Oracle::new(expression, &arrays));
+            for tune in [false, dtype == DType::C128] {
+                let plan = Einsum::parse(expression).unwrap().tune(tune).plan(&[a.desc(), b.desc()], &device).unwrap();
+                oracle.check(&plan.run(&[&a, &b]).unwrap()).unwrap_or_else(|fault| panic!("{fault}\n{plan}"));
+            }
+        }
+    }
+}
+
+/// Later runs replay a graph, which must not confuse operands, scalars or threads.
+#[test]
+fn cuda_replays_long_plans_from_many_threads() {
+    let Some(device) = device("cuda") else { return };
+    let expression = "ab,bc,cd,de,ef,fg,gh,hi,ij,jk->ak";
+    std::thread::scope(|scope| {
+        for thread in 0..4 {
+            let device = &device;
+            scope.spawn(move || {
+                let host = counting(&[44, 40], &Device::cpu()).slice(0, thread..thread + 40).unwrap();
+                let expected = contract(expression, &[&host as _; 10]).unwrap().to_vec::<f64>().unwrap();
+                let (matrix, mut result) = (host.to(device).unwrap(), counting(&[40, 40], device));
+                for alpha in [1.0, 1.0, 1.0, 2.0, 2.0, 2.0, 1.0] {
+                    contract_into(expression, &[&matrix as _; 10], alpha, 0, &mut result).unwrap();
+                    let got = result.to_vec::<f64>().unwrap();
+                    assert!(
+                        got.iter().zip(&expected).all(|(got, want)| (got - alpha * want).abs() <= 1e-9 * want.abs())
+                    );
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn cuda_runs_on_foreign_streams_and_memory() {
+    let Some(owner) = device("cuda") else { return };
+    let (input, output) = (counting(&[7], &owner), counting(&[6], &owner));
+    let desc = |shape: &[usize]| TensorDesc::new(shape, DType::F64).unwrap();
+    // SAFETY: `owner` keeps the stream, and the two tensors outlive the views, which lie inside them.
+    unsafe {
+        let guest = Device::cuda_on_raw_stream(0, owner.cuda_raw_stream().unwrap()).unwrap();
+        let a = View::from_cuda_address(&guest, input.cuda_address().unwrap() + 8, desc(&[2, 3])).unwrap();
+        let mut c = ViewMut::from_cuda_address(&guest, output.cuda_address().unwrap() + 8, desc(&[2, 2])).unwrap();
+        contract_into("ij,kj->ik", &[&a, &a], 1, 0, &mut c).unwrap();
+        assert!(matches!(View::from_cuda_address(&guest, 4100, desc(&[2])), Err(Error::Descriptor { .. })));
+    }
+    assert_eq!(output.to_vec::<f64>().unwrap(), [-2.0, 5.0, -4.0, -4.0, 5.0, -2.0]);
+}
+
+#[test]
+fn cuda_fences_are_polled_and_awaited() {
+    struct Unpark(std::thread::Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let Some(device) = device("cuda") else { return };
+    let a = counting(&[64, 64], &device);
+    contract("ij,jk->ik", &[&a, &a]).unwrap();
+    let (mut fence, waker) = (device.cuda_fence().unwrap(), Waker::from(Arc::new(Unpark(std::thread::current()))));
+    while std::pin::Pin::new(&mut fence).poll(&mut Context::from_waker(&waker)) == Poll::Pending {
+        std::thread::park();
+    }
+    assert_eq!((fence.is_reached(), fence.wait()), (Ok(true), Ok(())));
+}
+
+#[test]
+fn cuda_survives_running_out_of_memory() {
+    let Some(device) = device("cuda") else { return };
+    let huge = Tensor::zeros(&[device.total_memory() + 1], DType::U8, &device);
+    assert!(matches!(huge, Err(Error::OutOfMemory { .. } | Error::MemoryLimit { .. })));
+    assert_eq!(contract("i->", &[&counting(&[4], &device)]).unwrap().to_vec::<f64>().unwrap(), [-1.0]);
+}
+
+#[cfg(feature = "cudarc-0-19")]
+#[test]
+fn cuda_borrows_cudarc_streams_and_buffers() {
+    use einfold::{CudarcView, CudarcViewMut};
+    let Some(plain) = device("cuda") else { return };
+    let stream = cudarc::driver::CudaContext::new(0).unwrap().new_stream().unwrap();
+    let device = Device::from_cudarc(stream.clone()).unwrap();
+    let (a, mut c) = (stream.clone_htod(&[1, 2, 3, 4]).unwrap(), stream.alloc_zeros::<i32>(4).unwrap());
+    assert!(matches!(CudarcView::new(&device, &a, &[5]), Err(Error::BufferTooSmall { .. })));
+    assert!(matches!(CudarcView::new(&plain, &a, &[4]), Err(Error::Descriptor { .. })));
+    let a = CudarcView::new(&device, &a, &[2, 2]).unwrap();
+    contract_into("ij,jk->ik", &[&a, &a], 1, 0, &mut CudarcViewMut::new(&device, &mut c, &[2, 2]).unwrap()).unwrap();
+    assert_eq!(stream.clone_dtoh(&c).unwrap(), [7, 10, 15, 22]);
+}
