@@ -91,8 +91,9 @@ class CuPy(Library):
     def __init__(self, like: Any) -> None:
         self.like, self.module = like, sys.modules["cupy"]
         with like.device:
-            self.stream = self.module.cuda.get_current_stream().ptr
-        self.device = _devices.on_stream(like.device.id, self.stream)
+            stream = self.module.cuda.get_current_stream()
+        self.stream = stream.ptr
+        self.device = _devices.on_stream(like.device.id, stream.ptr, stream)
 
     def owns(self, array: Any) -> bool:
         return isinstance(array, self.module.ndarray)
@@ -127,7 +128,8 @@ class Torch(Library):
         self.like, self.module = like, sys.modules["torch"]
         if like.is_cuda:
             ordinal = like.get_device()
-            self.device = _devices.on_stream(ordinal, self.module.cuda.current_stream(ordinal).cuda_stream)
+            stream = self.module.cuda.current_stream(ordinal)
+            self.device = _devices.on_stream(ordinal, stream.cuda_stream, stream)
         elif like.is_cpu:
             self.device = _devices.CPU
         else:

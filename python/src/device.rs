@@ -1,7 +1,10 @@
 //! Devices.
 
+use std::path::PathBuf;
+
 use pyo3::prelude::*;
 
+use crate::cuda;
 use crate::error::OrRaise;
 
 /// A place where plans run. It is compared by identity, so the package keeps one object for each.
@@ -18,6 +21,17 @@ impl Device {
     #[staticmethod]
     fn with_threads(threads: usize) -> PyResult<Device> {
         einfold::Device::cpu_with_threads(threads).or_raise().map(Device)
+    }
+
+    /// A CUDA card that queues its work on another library's stream, which the package keeps alive for good.
+    #[staticmethod]
+    fn on_stream(py: Python<'_>, ordinal: usize, stream: usize) -> PyResult<Device> {
+        py.detach(|| cuda::on_stream(ordinal, stream)).or_raise().map(Device)
+    }
+
+    #[staticmethod]
+    fn add_library_folder(folder: PathBuf) {
+        cuda::add_library_folder(folder);
     }
 
     #[getter]

@@ -2,6 +2,8 @@
 //! call means; this module borrows memory, plans and runs.
 
 mod arrays;
+#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
+mod cuda;
 mod device;
 mod dlpack;
 mod error;

@@ -11,7 +11,7 @@ use pyo3::types::{PyCapsule, PyTuple};
 
 use crate::device::Device;
 use crate::error::OrRaise;
-use crate::{arrays, dlpack};
+use crate::{arrays, cuda, dlpack};
 
 /// An operand or an output that is not a NumPy array.
 #[pyclass(frozen, module = "einfold._native")]
@@ -19,7 +19,7 @@ pub struct Tensor(Held);
 
 enum Held {
     Own(einfold::Tensor),
-    Exported { exported: dlpack::Exported, _capsule: Py<PyCapsule> },
+    Exported { exported: dlpack::Exported, device: einfold::Device, _capsule: Py<PyCapsule> },
 }
 
 #[pymethods]
@@ -36,7 +36,7 @@ impl Tensor {
         if conjugated {
             exported.desc = exported.desc.conj();
         }
-        Ok(Tensor(Held::Exported { exported, _capsule: capsule.unbind() }))
+        Ok(Tensor(Held::Exported { exported, device: device.0.clone(), _capsule: capsule.unbind() }))
     }
 
     /// A copy of an operand on `device`.
@@ -88,6 +88,7 @@ pub struct Lent<'a> {
 
 enum Place<'a> {
     Host(*mut u8),
+    Cuda(&'a einfold::Device, usize),
     Own(&'a einfold::Tensor),
 }
 
@@ -100,8 +101,11 @@ impl<'a> Lent<'a> {
         }
         Ok(match &object.cast::<Tensor>()?.get().0 {
             Held::Own(tensor) => Lent { desc: tensor.desc(), place: Place::Own(tensor), writeable: false },
-            Held::Exported { exported, .. } => {
-                let place = Place::Host(ptr::with_exposed_provenance_mut(exported.address));
+            Held::Exported { exported, device, .. } => {
+                let place = match exported.ordinal {
+                    Some(_) => Place::Cuda(device, exported.address),
+                    None => Place::Host(ptr::with_exposed_provenance_mut(exported.address)),
+                };
                 Lent { desc: exported.desc.clone(), place, writeable: exported.writeable }
             }
         })
@@ -112,6 +116,9 @@ impl<'a> Lent<'a> {
         match self.place {
             // SAFETY: the object outlives `'a`. As in NumPy, the user must not write it from another thread meanwhile.
             Place::Host(origin) => unsafe { View::from_raw(origin, self.desc) }.or_raise(),
+            // SAFETY: the capsule outlives `'a`, and the array's library frees it in the order of the device's stream
+            // or after the package has waited for that.
+            Place::Cuda(device, address) => unsafe { cuda::view(device, address as u64, self.desc) }.or_raise(),
             Place::Own(tensor) => Ok(tensor.view()),
         }
     }
@@ -122,6 +129,10 @@ impl<'a> Lent<'a> {
         match self.place {
             // SAFETY: as in `source`, and the caller's promise.
             Place::Host(origin) if self.writeable => unsafe { ViewMut::from_raw(origin, self.desc) }.or_raise(),
+            Place::Cuda(device, address) if self.writeable => {
+                // SAFETY: as in `source`, and the caller's promise.
+                unsafe { cuda::view_mut(device, address as u64, self.desc) }.or_raise()
+            }
             _ => Err(PyValueError::new_err("the output is read-only")),
         }
     }
@@ -132,6 +143,7 @@ impl<'a> Lent<'a> {
             _ if self.desc.is_empty() => return 0..0,
             Place::Own(_) => return 0..0,
             Place::Host(origin) => origin.addr(),
+            Place::Cuda(_, address) => address,
         };
         let size = self.desc.dtype().size();
         let mut bytes = origin..origin + size;
