@@ -2,12 +2,13 @@
 
 use super::family::{Job, Price};
 use super::isa::Isa;
-use super::stream;
 use super::tiling::TENSORS;
+use super::{product, stream};
 use crate::program::{Access, Group, Place, Step};
 
 pub(super) enum Choice {
     Stream(stream::Plan),
+    Product(product::Plan),
 }
 
 /// The tensors that a group's job is called with.
@@ -18,20 +19,39 @@ pub(super) fn tensors(group: &Group) -> impl Iterator<Item = &Access> {
 impl Choice {
     pub fn new(isa: Isa, group: &Group) -> Option<Choice> {
         match &group.steps[..] {
-            [step] if step.accesses().count() <= TENSORS => Some(Choice::Stream(stream::Plan::new(isa, step))),
+            [step] if step.accesses().count() <= TENSORS => Some(Choice::for_step(isa, step)),
             _ => None,
+        }
+    }
+
+    pub fn for_step(isa: Isa, step: &Step) -> Choice {
+        let stream = stream::Plan::new(isa, step);
+        if let Ok(pick) = std::env::var("PICK") {
+            let mut all = vec![];
+            product::Plan::candidates(isa, step, &mut |plan| all.push(plan));
+            all.sort_by(|a, b| a.price.cycles.total_cmp(&b.price.cycles));
+            if !all.is_empty() {
+                let at = pick.parse::<usize>().unwrap().min(all.len() - 1);
+                return Choice::Product(all.swap_remove(at));
+            }
+        }
+        match product::Plan::new(isa, step) {
+            Some(product) if product.price.cycles <= stream.price.cycles => Choice::Product(product),
+            _ => Choice::Stream(stream),
         }
     }
 
     pub fn price(&self) -> Price {
         match self {
             Choice::Stream(plan) => plan.price,
+            Choice::Product(plan) => plan.price,
         }
     }
 
-    pub fn compile(&self, isa: Isa, group: &Group) -> Box<dyn Job> {
+    pub fn compile(&self, isa: Isa, group: &Group, workers: usize) -> Box<dyn Job> {
         match self {
-            Choice::Stream(plan) => plan.compile(isa, &group.steps[0]),
+            Choice::Stream(plan) => plan.compile(isa, &group.steps[0], workers),
+            Choice::Product(plan) => plan.compile(isa, &group.steps[0], workers),
         }
     }
 }

@@ -46,7 +46,7 @@ impl Stage {
     /// Workers take tasks from a counter, so a slow or absent one holds up nothing.
     #[inline(never)]
     unsafe fn run_on(&self, threads: &Threads, call: &Call<'_>) {
-        let (next, tasks) = (AtomicUsize::new(0), self.job.tasks(self.workers));
+        let (next, tasks) = (AtomicUsize::new(0), self.job.tasks());
         threads.run(self.workers, &|seat| {
             let scratch = call.shared.wrapping_add(self.price.shared + seat * self.price.scratch);
             loop {
@@ -55,7 +55,7 @@ impl Stage {
                     break;
                 }
                 // SAFETY: the counter gives each task to one thread, and each seat has its own scratch.
-                unsafe { self.job.run(call, task, self.workers, scratch) }
+                unsafe { self.job.run(call, task, scratch) }
             }
         });
     }
@@ -82,7 +82,7 @@ impl Pipeline {
                 if stage.workers > 1 {
                     stage.run_on(&self.threads, &call);
                 } else {
-                    (0..stage.job.tasks(1)).for_each(|task| stage.job.run(&call, task, 1, scratch));
+                    (0..stage.job.tasks()).for_each(|task| stage.job.run(&call, task, scratch));
                 }
                 if stage.price.shared > 0 {
                     stage.job.finish(&call, scratch);

@@ -11,7 +11,7 @@ pub(super) const LINE: usize = 64;
 const CYCLES_A_WORKER: f64 = 60_000.0;
 
 /// The modelled cost of a job. No field depends on the number of threads.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Price {
     pub family: &'static str,
     /// On one core.
@@ -69,12 +69,12 @@ impl Call<'_> {
 
 /// A compiled group. Its results do not depend on which thread runs a task, or on how many workers it is cut for.
 pub(super) trait Job: Send + Sync {
-    fn tasks(&self, workers: usize) -> usize;
+    fn tasks(&self) -> usize;
 
     /// # Safety
-    /// `task` is below `tasks(workers)`, and no other thread runs it. `call` holds the step's tensors. `scratch` has
+    /// `task` is below `tasks()`, and no other thread runs it. `call` holds the step's tensors. `scratch` has
     /// [`Price::scratch`] bytes that start on a cache line and have been written before.
-    unsafe fn run(&self, call: &Call<'_>, task: usize, workers: usize, scratch: *mut u8);
+    unsafe fn run(&self, call: &Call<'_>, task: usize, scratch: *mut u8);
 
     /// Merges the partial results of a split sum, once all tasks are done.
     ///

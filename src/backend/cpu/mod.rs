@@ -9,6 +9,7 @@ mod memory;
 mod mover;
 mod number;
 mod pass;
+mod product;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -127,7 +128,7 @@ impl Backend for Cpu {
             });
             let price = choice.price();
             let workers = price.workers().min(seats()).min(self.threads.count());
-            Ok(Stage { job: choice.compile(self.isa, group), price, sources: sources.collect(), workers })
+            Ok(Stage { job: choice.compile(self.isa, group, workers), price, sources: sources.collect(), workers })
         };
         let stages = program.groups.iter().map(stage).collect::<Result<Vec<_>>>()?;
         let workspace = stages.iter().map(Stage::workspace).max().unwrap_or(0);

@@ -150,12 +150,14 @@ impl Plan {
         Plan { kept, summed, split, pitches, price }
     }
 
-    pub fn compile(&self, isa: Isa, step: &Step) -> Box<dyn Job> {
+    pub fn compile(&self, isa: Isa, step: &Step, workers: usize) -> Box<dyn Job> {
+        // Several tasks for each worker even out their speeds.
+        let tasks = if workers == 1 { 1 } else { self.price.tasks.min(8 * workers) };
         let (results, rows) = (self.kept.variants(), self.summed.variants());
         let kept = Grid::new(step, &self.kept);
         if is_copy(step) {
             let movers = results.iter().map(|shape| Mover::new(isa, copy_method(isa, step, shape), false)).collect();
-            return Box::new(Permutation { grid: kept, movers });
+            return Box::new(Permutation { grid: kept, movers, tasks });
         }
         let frames: Vec<_> = results.iter().flat_map(|k| rows.iter().map(move |s| Frame::dense(&[k, s]))).collect();
         let result_frames: Vec<_> = results.iter().map(|shape| Frame::dense(&[shape])).collect();
@@ -174,28 +176,25 @@ impl Plan {
             size: step.compute.size(),
             split: self.split,
             pitches: self.pitches,
+            tasks,
         })
     }
-}
-
-/// Several tasks for each worker even out their speeds.
-fn ranges(boxes: usize, workers: usize) -> usize {
-    if workers == 1 { 1 } else { boxes.min(8 * workers) }
 }
 
 /// A step that only moves elements.
 struct Permutation {
     grid: Grid,
     movers: Vec<Mover>,
+    tasks: usize,
 }
 
 impl Job for Permutation {
-    fn tasks(&self, workers: usize) -> usize {
-        ranges(self.grid.count, workers)
+    fn tasks(&self) -> usize {
+        self.tasks
     }
 
-    unsafe fn run(&self, call: &Call<'_>, task: usize, workers: usize, _: *mut u8) {
-        for index in share(self.grid.count, task, self.tasks(workers)) {
+    unsafe fn run(&self, call: &Call<'_>, task: usize, _: *mut u8) {
+        for index in share(self.grid.count, task, self.tasks) {
             let (offsets, variant) = self.grid.locate(index, Offsets::default());
             // SAFETY: the grid gives a box of both tensors, and the output overlaps no input.
             unsafe { self.movers[variant].run(call.at(1, &offsets), call.at(0, &offsets)) }
@@ -219,6 +218,7 @@ struct Stream {
     size: usize,
     split: Split,
     pitches: [usize; 2],
+    tasks: usize,
 }
 
 impl Stream {
@@ -284,13 +284,13 @@ impl Stream {
 }
 
 impl Job for Stream {
-    fn tasks(&self, workers: usize) -> usize {
-        ranges(self.kept.count * self.split.parts, workers)
+    fn tasks(&self) -> usize {
+        self.tasks
     }
 
-    unsafe fn run(&self, call: &Call<'_>, task: usize, workers: usize, scratch: *mut u8) {
+    unsafe fn run(&self, call: &Call<'_>, task: usize, scratch: *mut u8) {
         let [.., total] = self.buffers(scratch);
-        for piece in share(self.kept.count * self.split.parts, task, self.tasks(workers)) {
+        for piece in share(self.kept.count * self.split.parts, task, self.tasks) {
             let (part, index) =
                 if self.split.parts == 1 { (0, piece) } else { (piece / self.kept.count, piece % self.kept.count) };
             let (origin, kept) = self.kept.locate(index, Offsets::default());

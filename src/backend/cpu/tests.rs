@@ -250,3 +250,50 @@ fn more_memory_than_the_machine_has_is_an_error() {
         assert!(matches!(device.allocate(bytes), Err(Error::OutOfMemory { requested, .. }) if requested == bytes));
     }
 }
+
+/// The output's bytes after each task of `job` has run in turn, with guard bytes behind the scratch memory.
+fn run_job(job: &dyn family::Job, price: family::Price, step: &Step, arguments: &[(Vec<u8>, usize)]) -> Vec<u8> {
+    const GUARD: usize = 256;
+    let device = cpu(Isa::Portable, 1);
+    let buffers: Vec<_> = arguments.iter().map(|(bytes, _)| device.upload(bytes).unwrap()).collect();
+    let workspace = HostBuffer::initialised(price.shared + price.scratch + GUARD).unwrap();
+    let scalars = SCALARS.map(Scalar::from);
+    let mut call = family::Call { origins: Default::default(), scalars: &scalars, shared: workspace.as_ptr() };
+    for (origin, access) in call.origins.iter_mut().zip(step.accesses()) {
+        let Place::Argument(at) = access.place else { unreachable!() };
+        let Memory::Host(start) = buffers[at].memory() else { unreachable!() };
+        *origin = start.wrapping_add(arguments[at].1 * access.dtype.size());
+    }
+    let mut result = vec![0; arguments.last().unwrap().0.len()];
+    // SAFETY: each buffer holds all that its strides reach, and the workspace is as the price says.
+    unsafe {
+        // These bytes are NaN in every float, so padding that reached a result would show.
+        call.shared.write_bytes(0xff, price.shared + price.scratch + GUARD);
+        let scratch = call.shared.add(price.shared);
+        (0..job.tasks()).rev().for_each(|task| job.run(&call, task, scratch));
+        if price.shared > 0 {
+            job.finish(&call, scratch);
+        }
+        assert_eq!(std::slice::from_raw_parts(scratch.add(price.scratch), GUARD), [0xff; GUARD]);
+        device.download(buffers.last().unwrap().memory(), 0, &mut result).unwrap();
+    }
+    normalised(step.output.dtype, result)
+}
+
+#[test]
+fn every_way_to_run_a_product_matches_a_plain_loop() {
+    let mut families = std::collections::BTreeMap::<_, usize>::new();
+    for seed in 0..1000 {
+        let rng = &mut Rng::with_seed(seed);
+        let step = random_step(rng, 2, if seed % 8 == 0 { 600_000 } else { 10_000 });
+        let (arguments, want) = expectation(rng, &step);
+        for isa in Isa::available() {
+            product::Plan::candidates(isa, &step, &mut |plan| {
+                let got = run_job(&*plan.compile(isa, &step, rng.usize(1..5)), plan.price, &step, &arguments);
+                assert!(got == want, "seed {seed} on {isa:?} by {:?}: {step:?}", plan.price);
+                *families.entry(plan.price.family).or_default() += 1;
+            });
+        }
+    }
+    assert!(families.len() == 4 && families.values().all(|&count| count > 30), "{families:?}");
+}

@@ -1,0 +1,230 @@
+//! The register kernel: `c[row, column] = Σ a[row, term] · b[term, column]`, for each entry of a batch.
+//!
+//! Every index goes through a table of offsets, so one kernel serves tensors where they lie and packed copies alike.
+
+use super::vector::Vector;
+use crate::backend::cpu::number::{Number, Stored, Wide};
+
+/// What the lanes of a vector run along.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Mode {
+    /// The columns. Elements of `a` are broadcast.
+    Columns,
+    /// The batch.
+    Batch,
+    /// The terms. The lanes are added up at the end.
+    Terms,
+}
+
+/// Byte offsets of one row, column or entry of the batch, or of a vector of them.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Index {
+    pub a: isize,
+    pub b: isize,
+    pub c: isize,
+    /// The last vector of a run ends where the run does. So many of its first bytes repeat the vector before it.
+    pub repeated: usize,
+}
+
+/// The tables of one box.
+#[derive(Default)]
+pub(super) struct Tables {
+    pub batch: Vec<Index>,
+    pub rows: Vec<Index>,
+    pub columns: Vec<Index>,
+    /// Offsets into `a` and `b`. There is at least one.
+    pub terms: Vec<[isize; 2]>,
+    /// Vectors of terms whose first `repeated` bytes are in `terms` already.
+    pub tails: Vec<[isize; 2]>,
+    pub repeated: usize,
+    /// For complex numbers, two vectors of ±1: the factors of the products with the real parts of `a`, and of the
+    /// swapped products with its imaginary parts. They also conjugate either operand.
+    pub signs: Vec<u64>,
+    /// Whether to ask for the tile of `c` while its sum is made.
+    pub prefetches: bool,
+}
+
+/// The origins of a box.
+#[derive(Clone, Copy)]
+pub(super) struct Operands {
+    pub a: *const u8,
+    pub b: *const u8,
+    pub c: *mut u8,
+    /// Whether `c` is added to, and not overwritten.
+    pub accumulates: bool,
+}
+
+/// A part of a box that tiles of one size cover.
+pub(super) struct Region {
+    pub kernel: Kernel,
+    pub rows: std::ops::Range<usize>,
+    pub columns: std::ops::Range<usize>,
+}
+
+pub(super) type Kernel = unsafe fn(&Tables, &Region, &Operands);
+
+/// The bytes between the two vectors of [`Tables::signs`].
+const SIGN_BYTES: usize = 64;
+
+/// The [`Tables::signs`] for numbers of type `T`.
+pub(super) fn signs<T: Stored + bytemuck::Pod>([a, b]: [bool; 2]) -> Vec<u64> {
+    let sign = |negative: bool| T::narrow(Wide::Signed(if negative { -1 } else { 1 }));
+    let vectors = [[sign(false), sign(b)], [sign(a == b), sign(a)]];
+    let numbers: Vec<T> = vectors.iter().flat_map(|pair| pair.repeat(SIGN_BYTES / size_of_val(pair))).collect();
+    bytemuck::pod_collect_to_vec(&numbers)
+}
+
+#[inline(always)]
+pub(super) fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
+/// Repeats `$body` for each `$i` below `$count`, with no loop even where the compiler optimises little.
+macro_rules! unrolled {
+    ($i:ident < $count:expr => $body:block) => {
+        unrolled!(@ $i, $count, $body, 0 1 2 3 4 5)
+    };
+    (@ $i:ident, $count:expr, $body:block, $($at:literal)*) => {$(
+        if const { $at < $count } {
+            let $i = const { $at % $count };
+            $body
+        }
+    )*};
+}
+
+/// Adds one term to a tile. A complex row takes two rows of sums: one for the real and one for the imaginary part of
+/// its element of `a`.
+#[inline(always)]
+unsafe fn add_term<V: Vector, const MODE: u8, const PARTS: usize, const R: usize, const C: usize, const TAIL: bool>(
+    sums: &mut [[[V; C]; PARTS]; R],
+    (rows, columns): (&[*const u8; R], &[*const u8; C]),
+    [a, b]: [isize; 2],
+    repeated: usize,
+) {
+    // SAFETY: the tables address the operands.
+    unsafe {
+        let mut right = [V::zero(); C];
+        unrolled!(j < C => {
+            right[j] = V::load(columns[j].offset(b));
+            if TAIL {
+                right[j] = right[j].without_first(repeated);
+            }
+        });
+        unrolled!(i < R => {
+            let from = rows[i].offset(a);
+            unrolled!(part < PARTS => {
+                let left = if MODE == Mode::Columns as u8 {
+                    V::splat(from.add(part * size_of::<V::Real>()))
+                } else {
+                    let whole = if TAIL { V::load(from).without_first(repeated) } else { V::load(from) };
+                    if PARTS == 2 { whole.split_pairs()[part] } else { whole }
+                };
+                unrolled!(j < C => {
+                    sums[i][part][j] = left.mul_add(right[j], sums[i][part][j]);
+                });
+            });
+        });
+    }
+}
+
+/// Covers a region with tiles of `R` rows and `C` columns. `PARTS` is 2 for complex numbers, else 1.
+///
+/// # Safety
+/// The processor has `V`'s instruction set, the region lies in the tables and is a whole number of tiles, and the
+/// tables address the operands. Nothing else touches that part of `c`.
+#[inline(always)]
+pub(super) unsafe fn multiply<V: Vector, const MODE: u8, const PARTS: usize, const R: usize, const C: usize>(
+    tables: &Tables,
+    region: &Region,
+    operands: &Operands,
+) {
+    // SAFETY: as the caller vouches.
+    unsafe {
+        let Operands { a, b, c, accumulates } = *operands;
+        let all_rows = tables.rows.get_unchecked(region.rows.clone()).as_chunks::<R>().0;
+        let all_columns = tables.columns.get_unchecked(region.columns.clone()).as_chunks::<C>().0;
+        let (terms, tails, signs) = (&tables.terms[..], &tables.tails[..], tables.signs.as_ptr().cast::<u8>());
+        let (repeated, prefetches) = (tables.repeated, tables.prefetches);
+        std::hint::assert_unchecked(!terms.is_empty() && !all_rows.is_empty() && !all_columns.is_empty());
+        for entry in &tables.batch {
+            let (a, b, c) = (a.offset(entry.a), b.offset(entry.b), c.offset(entry.c));
+            for rows in all_rows {
+                let mut left = [a; R];
+                unrolled!(i < R => { left[i] = a.offset(rows[i].a); });
+                for columns in all_columns {
+                    let mut right = [b; C];
+                    unrolled!(j < C => { right[j] = b.offset(columns[j].b); });
+                    if MODE == Mode::Columns as u8 && prefetches {
+                        unrolled!(i < R => {
+                            unrolled!(j < C => { prefetch(c.offset(rows[i].c + columns[j].c)); });
+                        });
+                    }
+                    let mut sums = [[[V::zero(); C]; PARTS]; R];
+                    for &term in terms {
+                        add_term::<V, MODE, PARTS, R, C, false>(&mut sums, (&left, &right), term, 0);
+                    }
+                    if MODE == Mode::Terms as u8 {
+                        for &term in tails {
+                            add_term::<V, MODE, PARTS, R, C, true>(&mut sums, (&left, &right), term, repeated);
+                        }
+                    }
+                    let mut tile = [[V::zero(); C]; R];
+                    unrolled!(i < R => {
+                        unrolled!(j < C => {
+                            tile[i][j] = sums[i][0][j];
+                            if PARTS == 2 {
+                                let real = tile[i][j].mul_add(V::load(signs), V::zero());
+                                let swapped = sums[i][PARTS - 1][j].swap_pairs();
+                                tile[i][j] = swapped.mul_add(V::load(signs.add(SIGN_BYTES)), real);
+                            }
+                        });
+                    });
+                    store::<V, MODE, PARTS, R, C>(&tile, c, (entry, rows, columns), accumulates);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn store<V: Vector, const MODE: u8, const PARTS: usize, const R: usize, const C: usize>(
+    tile: &[[V; C]; R],
+    c: *mut u8,
+    (entry, rows, columns): (&Index, &[Index; R], &[Index; C]),
+    accumulates: bool,
+) {
+    // SAFETY: the tables address `c`.
+    unsafe {
+        let columns = *columns;
+        if MODE == Mode::Terms as u8 {
+            unrolled!(i < R => {
+                unrolled!(j < C => {
+                    let to = c.offset(rows[i].c + columns[j].c).cast::<V::Real>();
+                    let pair = tile[i][j].sum_pairs();
+                    unrolled!(part < PARTS => {
+                        let sum = if PARTS == 2 { pair[part] } else { pair[0].add(pair[1]) };
+                        to.add(part).write(if accumulates { sum.add(to.add(part).read()) } else { sum });
+                    });
+                });
+            });
+        } else if accumulates {
+            unrolled!(i < R => {
+                let row = c.offset(rows[i].c);
+                unrolled!(j < C => {
+                    let repeated = if MODE == Mode::Columns as u8 { columns[j].repeated } else { entry.repeated };
+                    let to = row.offset(columns[j].c);
+                    tile[i][j].without_first(repeated).add(V::load(to)).store(to);
+                });
+            });
+        } else {
+            unrolled!(i < R => {
+                let row = c.offset(rows[i].c);
+                unrolled!(j < C => { tile[i][j].store(row.offset(columns[j].c)); });
+            });
+        }
+    }
+}

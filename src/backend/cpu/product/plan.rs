@@ -1,0 +1,375 @@
+//! Chooses the vectors, the boxes and what to pack.
+
+use smallvec::SmallVec;
+
+use super::catalogue::{self, Set};
+use super::kernel::Mode;
+use crate::backend::cpu::cascade;
+use crate::backend::cpu::family::{LINE, Price, Split};
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::tiling::{Shape, Tiling, leading_run, run_length, volume};
+use crate::backend::cpu::transfer::{Frame, same_bits};
+use crate::program::{Access, Epilogue, Role, Step};
+use crate::types::DType;
+
+pub(super) fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+}
+
+/// The bundles.
+pub(super) const BATCH: usize = 0;
+pub(super) const ROWS: usize = 1;
+pub(super) const COLUMNS: usize = 2;
+pub(super) const TERMS: usize = 3;
+
+/// The tensors: the input with the rows, the one with the columns, and the output.
+pub(super) const A: usize = 0;
+pub(super) const B: usize = 1;
+pub(super) const C: usize = 2;
+
+/// The two tensors that have each bundle. All three have the batch.
+const OWNERS: [[usize; 2]; 4] = [[A, B], [A, C], [B, C], [A, B]];
+
+/// The bytes of a box that should stay in the first cache, and of a block of them that should stay in the second.
+pub(super) const NEAR_BYTES: usize = 24 << 10;
+pub(super) const BLOCK_BYTES: usize = 256 << 10;
+
+/// One way to run a product.
+#[derive(Clone)]
+pub(in crate::backend::cpu) struct Plan {
+    pub(super) mode: Mode,
+    pub(super) set: &'static Set,
+    /// The dtype of the kernel.
+    pub(super) work: DType,
+    /// The inputs that are `A` and `B`.
+    pub(super) inputs: [usize; 2],
+    pub(super) tilings: [Tiling; 4],
+    /// Whether each tensor goes through a buffer.
+    pub(super) packed: [bool; 3],
+    /// How many axes of the vectors' bundle, from the fastest, form the runs that vectors cover.
+    pub(super) run_axes: usize,
+    /// The most columns in a tile.
+    pub(super) widest: usize,
+    /// The boxes of columns whose `B` is packed at once, and the boxes of rows that then use it.
+    pub(super) blocks: [usize; 2],
+    pub(super) split: Split,
+    /// The bytes of one packed box of each tensor, and of each buffer for conversions.
+    pub(super) pitches: [usize; 4],
+    pub price: Price,
+}
+
+/// Kernels exist for 32 and 64 bits. Narrower integers wrap alike when cut at the end, and bools count their terms.
+fn work_dtype(step: &Step) -> DType {
+    match step.compute {
+        DType::Bool if step.terms() > u32::MAX as usize => DType::U64,
+        narrow if narrow.size() < 4 => DType::U32,
+        other => other,
+    }
+}
+
+/// Shapes the box of a bundle: about `most` elements, in the order of `first`, with whole lines of `second` too.
+/// Returns how many axes come before those that were added for `second`.
+fn shape_box(tiling: &mut Tiling, [first, second]: [&Access; 2], most: usize, unit: usize, least: usize) -> usize {
+    tiling.sort_by(first);
+    if tiling.total() <= most {
+        tiling.cuts.iter_mut().for_each(|cut| cut.block = cut.extent);
+        return tiling.cuts.len();
+    }
+    let line = LINE / second.dtype.size();
+    let mut reserved = tiling.clone();
+    for cut in &mut reserved.cuts {
+        let stride = second.strides[cut.axis].unsigned_abs();
+        if (1..line).contains(&stride) {
+            let wanted = line.div_ceil(stride);
+            cut.block = if cut.extent < 2 * wanted { cut.extent } else { wanted };
+        }
+    }
+    tiling.fill(most, unit);
+    if tiling.cuts.iter().zip(&reserved.cuts).any(|(cut, wanted)| cut.block < wanted.block) {
+        tiling.cuts.iter_mut().for_each(|cut| cut.block = 1);
+        tiling.fill((most / reserved.volume()).max(least), unit);
+    }
+    let leading = tiling.cuts.iter().position(|cut| cut.block < cut.extent).map_or(tiling.cuts.len(), |at| at + 1);
+    for (cut, wanted) in tiling.cuts.iter_mut().zip(&reserved.cuts) {
+        cut.block = cut.block.max(wanted.block.next_multiple_of(cut.block.min(unit))).min(cut.extent);
+    }
+    leading
+}
+
+/// The smallest stride that `access` has on a bundle.
+fn nearest(tiling: &Tiling, access: &Access) -> usize {
+    let strides = tiling.cuts.iter().map(|cut| access.strides[cut.axis].unsigned_abs());
+    strides.filter(|&stride| stride != 0).min().unwrap_or(usize::MAX)
+}
+
+impl Plan {
+    /// The cheapest way, if the step is a product.
+    pub fn new(isa: Isa, step: &Step) -> Option<Plan> {
+        let mut best: Option<Plan> = None;
+        Plan::candidates(isa, step, &mut |plan| {
+            if best.as_ref().is_none_or(|best| plan.price.cycles < best.price.cycles) {
+                best = Some(plan);
+            }
+        });
+        best
+    }
+
+    /// Offers each way that may be the cheapest.
+    pub fn candidates(isa: Isa, step: &Step, offer: &mut dyn FnMut(Plan)) {
+        if !step.is_product() {
+            return;
+        }
+        let work = work_dtype(step);
+        let [batch, left, right, terms] =
+            [Role::Batch, Role::Left, Role::Right, Role::Summed].map(|role| Tiling::new(step, step.axes(role).rev()));
+        let larger = usize::from(right.total() > left.total());
+        for (mode, first) in [(Mode::Columns, 0), (Mode::Columns, 1), (Mode::Terms, larger), (Mode::Batch, larger)] {
+            let [rows, columns] = if first == 0 { [&left, &right] } else { [&right, &left] };
+            let tilings = [&batch, rows, columns, &terms];
+            let (bundle, inputs) = (lane_bundle(mode), [first, 1 - first]);
+            let (lanes, accesses) = (tilings[bundle], accesses(step, inputs));
+            if lanes.cuts.is_empty() {
+                continue;
+            }
+            // Any tensor that is contiguous along the bundle may set its order.
+            let holders = [C, B, A].into_iter().filter(|tensor| bundle == BATCH || OWNERS[bundle].contains(tensor));
+            let mut leaders: SmallVec<[(usize, Tiling); 3]> = SmallVec::new();
+            for tensor in holders.clone().filter(|&tensor| nearest(lanes, accesses[tensor]) == 1) {
+                let mut sorted = lanes.clone();
+                sorted.sort_by(accesses[tensor]);
+                if leaders.iter().all(|(_, other)| other.cuts[0].axis != sorted.cuts[0].axis) {
+                    leaders.push((tensor, sorted));
+                }
+            }
+            if leaders.is_empty() {
+                leaders.extend(holders.max_by_key(|&t| step.elements(accesses[t])).map(|t| (t, lanes.clone())));
+            }
+            for (leader, sorted) in leaders {
+                let whole: Shape = sorted.cuts.iter().map(|cut| (cut.axis, cut.extent)).collect();
+                let runs = accesses.iter().map(|access| leading_run(&whole, access)).filter(|&run| run > 1);
+                let run = runs.min().unwrap_or(sorted.total());
+                for set in catalogue::sets(isa, work) {
+                    let width = set.bytes / work.size();
+                    if mode == Mode::Columns || sorted.total() >= width {
+                        let mut plan = Plan {
+                            mode,
+                            set,
+                            work,
+                            inputs,
+                            tilings: tilings.map(Tiling::clone),
+                            packed: [false; 3],
+                            run_axes: 0,
+                            widest: 1,
+                            blocks: [1; 2],
+                            split: Split { parts: 1, each: 1 },
+                            pitches: [0; 4],
+                            price: Price::default(),
+                        };
+                        plan.cut(step, leader);
+                        plan.pack(step);
+                        // Short runs waste lanes, which packing them end to end would not.
+                        let ragged = plan.run(step, &plan.shapes());
+                        if !ragged.is_multiple_of(width) && ragged < 8 * width && ragged < plan.tilings[bundle].volume()
+                        {
+                            let mut dense = plan.clone();
+                            dense.pack_short_runs(step);
+                            offer(dense.priced(isa, step));
+                        }
+                        offer(plan.priced(isa, step));
+                    }
+                    if run.is_multiple_of(width) || run >= 2 * width {
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    pub(super) fn lanes(&self) -> usize {
+        self.set.bytes / self.work.size()
+    }
+
+    pub(super) fn shapes(&self) -> [Shape; 4] {
+        [BATCH, ROWS, COLUMNS, TERMS].map(|bundle| self.tilings[bundle].shape())
+    }
+
+    /// Whether vectors of `tensor` are loaded or stored whole.
+    pub(super) fn has_lanes(&self, tensor: usize) -> bool {
+        self.mode == Mode::Batch || OWNERS[lane_bundle(self.mode)].contains(&tensor)
+    }
+
+    /// Sizes the boxes.
+    fn cut(&mut self, step: &Step, leader: usize) {
+        let (mode, lanes, size) = (self.mode, self.lanes(), self.work.size());
+        let tensors = accesses(step, self.inputs);
+        let [_, m, n, k] = [BATCH, ROWS, COLUMNS, TERMS].map(|bundle| self.tilings[bundle].total());
+        let bundle = lane_bundle(mode);
+        let by_size = |pair: [usize; 2], tiling: &Tiling| {
+            let weight =
+                |t: usize| (nearest(tiling, tensors[t]) * tensors[t].dtype.size() < LINE, step.elements(tensors[t]));
+            if weight(pair[0]) >= weight(pair[1]) { pair } else { [pair[1], pair[0]] }
+        };
+        let mut orders = [BATCH, ROWS, COLUMNS, TERMS].map(|at| {
+            let pair = by_size(OWNERS[at], &self.tilings[at]);
+            let pair = if at == BATCH { by_size([pair[0], C], &self.tilings[at]) } else { pair };
+            if at == bundle && pair[0] != leader { [leader, pair[0]] } else { pair }
+        });
+        if self.tilings[BATCH].cuts.is_empty() {
+            orders[BATCH] = [A, B];
+        }
+        let tilings = &mut self.tilings;
+        let mut run_axes = 0;
+        let mut shape = |at: usize, most: usize, unit: usize| {
+            let tiling = &mut tilings[at];
+            let least = if at == bundle { unit.max(lanes) } else { (LINE / size).min(most) };
+            let leading = shape_box(tiling, orders[at].map(|t| tensors[t]), most.max(least), unit, least);
+            if at == bundle {
+                run_axes = leading;
+                // No box at the edge may be shorter than a vector.
+                let (inner, last) = tiling.cuts[..leading].split_at_mut(leading - 1);
+                let (inner, last) = (inner.iter().map(|cut| cut.block).product::<usize>(), &mut last[0]);
+                let short = |length: usize| length > 0 && inner * length < lanes;
+                while last.block < last.extent && (short(last.block) || short(last.extent % last.block)) {
+                    last.block = (last.block + unit.div_ceil(inner)).min(last.extent);
+                }
+            }
+            tiling.volume()
+        };
+        let matrices = m.saturating_mul(k).saturating_add(k.saturating_mul(n)).saturating_add(m.saturating_mul(n));
+        let fitting = NEAR_BYTES / size / matrices;
+        let entries = shape(BATCH, fitting.min(512), if mode == Mode::Batch { lanes } else { 1 });
+        let element = entries * size;
+        // Blocks shrink with the problem, and so does the workspace.
+        let block = BLOCK_BYTES.min(step.bytes() as usize / 8).max(NEAR_BYTES) / element;
+        let stacks = self.set.stacks[mode as usize];
+        match mode {
+            Mode::Columns => {
+                let panel = lanes * if stacks.len() == 3 { 6 } else { stacks.len() };
+                let depth = shape(TERMS, knob("KC", 256).min(block.isqrt() * 2), 1);
+                let width = (knob("NB", NEAR_BYTES) / element / depth).clamp(panel, 32 * panel);
+                let width = shape(
+                    COLUMNS,
+                    width,
+                    if width > panel { panel } else { panel.min(2 * lanes * (stacks.len() / 2).max(1)) },
+                );
+                let height = (knob("MB", 2 * NEAR_BYTES) / element / depth.max(width)).clamp(12, 192);
+                shape(ROWS, height, 12);
+            }
+            Mode::Batch => {
+                let depth =
+                    shape(TERMS, (NEAR_BYTES / 4 / element).max(if entries > 2 * lanes { k.min(64) } else { 16 }), 1);
+                let width = shape(COLUMNS, (2 * NEAR_BYTES / element / depth).max(3), 3);
+                shape(ROWS, (2 * NEAR_BYTES / element / depth.max(width)).max(4), 4);
+            }
+            Mode::Terms => {
+                let depth = shape(TERMS, NEAR_BYTES / element / (n.min(4) + 1), lanes);
+                let width = shape(COLUMNS, (NEAR_BYTES / element / depth).max(4), 1);
+                shape(ROWS, (2 * NEAR_BYTES / element / depth.max(width)).clamp(4, 256), 4);
+            }
+        }
+        self.run_axes = self.tilings[bundle].cuts[..run_axes].iter().filter(|cut| cut.block > 1).count();
+    }
+
+    /// Whether the cache would not keep a box of an input that is read again and again.
+    fn is_scattered(&self, access: &Access, shapes: &[Shape; 4]) -> bool {
+        let size = access.dtype.size();
+        let along_terms = run_length(&shapes[TERMS], access) * size >= LINE;
+        let span: usize =
+            shapes[TERMS].iter().map(|&(axis, e)| access.strides[axis].unsigned_abs() * size * (e - 1)).sum();
+        // Lines a multiple of 4 KiB apart compete for the same few places.
+        let alignment = shapes[TERMS].iter().map(|&(axis, _)| (access.strides[axis] * size as isize).trailing_zeros());
+        let places = 8 * (4096 >> alignment.min().unwrap_or(0).clamp(6, 12));
+        !along_terms && span > NEAR_BYTES && 2 * volume(&shapes[TERMS]) > places
+    }
+
+    /// Decides which tensors go through buffers.
+    fn pack(&mut self, step: &Step) {
+        let (tensors, shapes) = (accesses(step, self.inputs), self.shapes());
+        let (lanes, runs) = (self.lanes(), &shapes[lane_bundle(self.mode)][..self.run_axes]);
+        let reuse = [self.tilings[COLUMNS].total(), self.tilings[ROWS].total()];
+        for tensor in [A, B, C] {
+            let access = tensors[tensor];
+            let changed = !same_bits(access.dtype, self.work) || !same_bits(step.compute, self.work);
+            let broken = self.has_lanes(tensor) && leading_run(runs, access) < lanes;
+            self.packed[tensor] = changed
+                || broken
+                || if tensor == C {
+                    step.epilogue != Epilogue::default()
+                } else {
+                    let vectors = if self.mode == Mode::Columns && tensor == A { lanes } else { 1 };
+                    let reuse = reuse[tensor] / vectors;
+                    let large = step.elements(access) * access.dtype.size() > NEAR_BYTES;
+                    let along_terms = run_length(&shapes[TERMS], access) * access.dtype.size() >= LINE;
+                    !step.inputs[self.inputs[tensor]].is_plain()
+                        || large && reuse > knob("SC", 8) && self.is_scattered(access, &shapes)
+                        || large
+                            && reuse > knob(["RA", "RB"][tensor], [16, 96][tensor])
+                            && (!along_terms || knob("AK", 0) == 1)
+                            && volume(&shapes[TERMS]) > 32
+                };
+        }
+    }
+
+    fn pack_short_runs(&mut self, step: &Step) {
+        let shape = self.tilings[lane_bundle(self.mode)].shape();
+        let runs = &shape[..self.run_axes];
+        for (tensor, access) in accesses(step, self.inputs).into_iter().enumerate() {
+            self.packed[tensor] |= self.has_lanes(tensor) && leading_run(runs, access) < volume(runs);
+        }
+    }
+
+    /// The length of the runs that vectors cover.
+    pub(super) fn run(&self, step: &Step, shapes: &[Shape; 4]) -> usize {
+        let runs = &shapes[lane_bundle(self.mode)][..self.run_axes];
+        let tensors = accesses(step, self.inputs).into_iter().enumerate();
+        let direct = tensors.filter(|&(tensor, _)| self.has_lanes(tensor) && !self.packed[tensor]);
+        direct.map(|(_, access)| leading_run(runs, access)).fold(volume(runs), usize::min)
+    }
+
+    /// The layout of a packed box.
+    pub(super) fn frame(&self, tensor: usize, shapes: &[Shape; 4]) -> Frame {
+        let [batch, rows, columns, terms] = shapes.each_ref().map(|shape| &shape[..]);
+        let (runs, others) = shapes[lane_bundle(self.mode)].split_at(self.run_axes);
+        let own = if tensor == A { rows } else { columns };
+        let order: [&[(usize, usize)]; 4] = match (self.mode, tensor) {
+            (Mode::Columns, A) => [terms, rows, batch, &[]],
+            (Mode::Columns, B) => [runs, terms, others, batch],
+            (Mode::Columns, _) => [runs, others, rows, batch],
+            (Mode::Batch, C) => [runs, columns, rows, others],
+            (Mode::Batch, _) => [runs, terms, own, others],
+            (Mode::Terms, C) => [rows, columns, batch, &[]],
+            (Mode::Terms, _) => [runs, others, own, batch],
+        };
+        let mut frame = Frame::dense(&order[..1]);
+        if self.has_lanes(tensor) {
+            frame.len = frame.len.max(self.lanes());
+        }
+        // An odd number of lines spreads the rows of a large box over the whole cache.
+        let line = LINE / self.work.size();
+        let rows: usize = order[1..].iter().map(|shape| volume(shape)).product();
+        let one_panel = self.mode == Mode::Columns && tensor == B && frame.len <= self.widest * self.lanes();
+        if tensor != C && rows > 16 && frame.len > 2 * line && !one_panel {
+            frame.len = (frame.len.div_ceil(line) | 1) * line;
+        }
+        order[1..].iter().fold(frame, |frame, shape| frame.then(shape))
+    }
+
+    /// The buffers for each box of `C`.
+    pub(super) fn levels(&self) -> usize {
+        cascade::levels(self.split.each)
+    }
+}
+
+/// The bundle that the lanes of a vector run along.
+pub(super) fn lane_bundle(mode: Mode) -> usize {
+    match mode {
+        Mode::Columns => COLUMNS,
+        Mode::Batch => BATCH,
+        Mode::Terms => TERMS,
+    }
+}
+
+/// `A`, `B` and `C`.
+pub(super) fn accesses(step: &Step, inputs: [usize; 2]) -> [&Access; 3] {
+    [&step.inputs[inputs[0]].access, &step.inputs[inputs[1]].access, &step.output]
+}

@@ -1,0 +1,132 @@
+//! Completes a plan with its tiles, blocks and buffers, and models its time.
+
+use super::catalogue::cover;
+use super::job::MOST_ACROSS;
+use super::kernel::Mode;
+use super::plan::{A, B, BATCH, BLOCK_BYTES, C, COLUMNS, NEAR_BYTES, Plan, ROWS, TERMS, accesses, knob, lane_bundle};
+use crate::backend::cpu::cascade;
+use crate::backend::cpu::family::{LINE, Price, Split, traffic};
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::stream::{epilogue_cycles, prologue_cycles};
+use crate::backend::cpu::tiling::{Shape, run_length, volume};
+use crate::backend::cpu::transfer::{same_bits, widest};
+use crate::program::{Epilogue, Step};
+
+impl Plan {
+    /// The cycles that the kernel takes for a box of so many entries in each table, with tiles at most `widest`.
+    fn kernel_cycles(&self, [entries, rows, columns, terms]: [usize; 4], widest: usize) -> f64 {
+        let parts = if self.work.is_complex() { 2.0 } else { 1.0 };
+        let finish = match self.mode {
+            Mode::Terms => 3.0 * parts,
+            _ => parts,
+        };
+        let mut cycles = 0.0;
+        for across in self.set.column_bands(self.mode, widest, columns) {
+            for down in cover(rows, across.with.iter().copied()) {
+                let (r, c) = (down.size as f64, across.size as f64);
+                // A term waits for the multipliers, for the loads, or for the sums of the term before.
+                let latency = if terms > 12 { 4.0 } else { 2.0 };
+                let term = (r * c * parts * self.set.cycles).max((r * parts + c + 2.0) * 0.58).max(latency);
+                let tile = terms as f64 * term + r * c * finish + r + c + 4.0;
+                cycles += tile * (down.count * across.count) as f64;
+            }
+            cycles += 3.0;
+        }
+        30.0 + cycles * entries as f64
+    }
+
+    /// Whether a tensor's elements change on their way to or from the kernel.
+    pub(super) fn converts(&self, step: &Step, tensor: usize) -> bool {
+        !same_bits(accesses(step, self.inputs)[tensor].dtype, self.work)
+            || !same_bits(step.compute, self.work)
+            || if tensor == C {
+                step.epilogue != Epilogue::default()
+            } else {
+                !step.inputs[self.inputs[tensor]].is_plain()
+            }
+    }
+
+    pub(super) fn priced(mut self, isa: Isa, step: &Step) -> Plan {
+        let (tensors, shapes) = (accesses(step, self.inputs), self.shapes());
+        let counts = self.tilings.each_ref().map(|tiling| tiling.count());
+        // The number of boxes, were those at the edges full.
+        let full = self.tilings.each_ref().map(|tiling| tiling.total() as f64 / tiling.volume() as f64);
+        let mut lengths = shapes.each_ref().map(|shape| volume(shape));
+        let (run, bundle) = (self.run(step, &shapes), lane_bundle(self.mode));
+        lengths[bundle] = lengths[bundle] / run * run.div_ceil(self.lanes());
+        let widths = (1..=self.set.stacks[self.mode as usize].len().min(lengths[COLUMNS])).rev().take(2);
+        let costs = widths.map(|widest| (self.kernel_cycles(lengths, widest), widest));
+        let (each, width) = costs.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((0.0, 1));
+        self.widest = knob("W", width).min(self.set.stacks[self.mode as usize].len());
+        let mut compute = each * full.iter().product::<f64>();
+
+        let frames = [A, B, C].map(|tensor| self.frame(tensor, &shapes));
+        let bytes = |len: usize, size: usize| (len * size).next_multiple_of(LINE);
+        let sizes = frames.each_ref().map(|frame| bytes(frame.len, self.work.size()));
+        let boxes = counts[BATCH].saturating_mul(counts[ROWS]).saturating_mul(counts[COLUMNS]);
+        let result_bytes = boxes.saturating_mul(sizes[C]);
+        let reading = step.bytes() / 8.0;
+        self.split = Split::new(counts[TERMS], boxes.div_ceil(4), result_bytes, compute + reading);
+        self.packed[C] |= self.split.parts > 1 || cascade::levels(counts[TERMS]) > 1;
+
+        let block = knob("BB", BLOCK_BYTES).min(step.bytes() as usize / 8).max(NEAR_BYTES);
+        let even = |count: usize, most: usize| count.div_ceil(count.div_ceil(most.max(1)));
+        let keeps_sums = self.packed[C] && counts[TERMS] > 1;
+        let across = even(counts[COLUMNS], (block / sizes[B]).min(MOST_ACROSS));
+        let across = if keeps_sums { even(counts[COLUMNS], across.min(block / sizes[C])) } else { across };
+        let down = if keeps_sums { even(counts[ROWS], 2 * block / (across * sizes[C])) } else { counts[ROWS] };
+        self.blocks = [across, down];
+
+        let converted = [A, B, C].into_iter().filter(|&tensor| self.converts(step, tensor));
+        let size = widest(step).max(self.work.size());
+        let spare = converted.map(|tensor| bytes(frames[tensor].len, size)).max().unwrap_or(0);
+        for tensor in [A, B, C].into_iter().filter(|&tensor| self.packed[tensor]) {
+            let staged = tensor != C && self.converts(step, tensor);
+            self.pitches[tensor] = if staged { bytes(frames[tensor].len, size) } else { sizes[tensor] };
+        }
+        self.pitches[3] = spare;
+
+        // How often each tensor is visited.
+        let visits = [
+            counts[COLUMNS].div_ceil(across),
+            counts[ROWS].div_ceil(down),
+            if self.packed[C] { 1 } else { counts[TERMS] },
+        ];
+        let own = [[ROWS, TERMS], [COLUMNS, TERMS], [ROWS, COLUMNS]];
+        let mut memory = 0.0;
+        for (tensor, access) in tensors.into_iter().enumerate() {
+            let boxes = full[BATCH] * full[own[tensor][0]] * full[own[tensor][1]] * visits[tensor] as f64;
+            let shape: Shape = frames[tensor].axes.iter().map(|&(axis, extent, _)| (axis, extent)).collect();
+            if self.packed[tensor] {
+                let moves = frames[tensor].method(isa, access, tensor != C).map_or(0.0, |method| method.cycles());
+                let passes = match tensor {
+                    C => epilogue_cycles(step),
+                    _ => prologue_cycles(step, &step.inputs[self.inputs[tensor]]),
+                };
+                compute += boxes * (moves + 20.0 + passes * frames[tensor].len as f64);
+            }
+            let size = access.dtype.size();
+            let footprint = step.elements(access) as f64 * size as f64;
+            memory += traffic(access, footprint, footprint * visits[tensor] as f64, run_length(&shape, access) * size);
+        }
+        compute += 30.0 * boxes as f64 * counts[TERMS] as f64;
+
+        let sums = if keeps_sums { across * down * self.levels() } else { 1 };
+        let packs = self.packed.contains(&true);
+        self.price = Price {
+            family: match self.mode {
+                Mode::Columns if packs => "packed",
+                Mode::Columns => "direct",
+                Mode::Batch => "batched",
+                Mode::Terms => "dot",
+            },
+            // Memory and arithmetic overlap in part.
+            cycles: compute.max(memory) + 0.6 * compute.min(memory),
+            scratch: self.pitches[A] + across * self.pitches[B] + sums * self.pitches[C] + 3 * spare,
+            shared: if self.split.parts > 1 { self.split.parts * result_bytes } else { 0 },
+            tasks: boxes.saturating_mul(self.split.parts),
+            bytes: step.bytes(),
+        };
+        self
+    }
+}
