@@ -3,12 +3,13 @@
 use super::family::{Job, Price};
 use super::isa::Isa;
 use super::tiling::TENSORS;
-use super::{product, stream};
+use super::{fused, product, stream};
 use crate::program::{Access, Group, Place, Step};
 
 pub(super) enum Choice {
     Stream(stream::Plan),
     Product(product::Plan),
+    Fused(fused::Plan),
 }
 
 /// The tensors that a group's job is called with.
@@ -20,13 +21,17 @@ impl Choice {
     pub fn new(isa: Isa, group: &Group) -> Option<Choice> {
         match &group.steps[..] {
             [step] if step.accesses().count() <= TENSORS => Some(Choice::for_step(isa, step)),
-            _ => None,
+            [_] => None,
+            _ if cfg!(test) && std::env::var("NOFUSE").is_ok() => None,
+            _ => fused::Plan::new(isa, group).map(Choice::Fused),
         }
     }
 
     pub fn for_step(isa: Isa, step: &Step) -> Choice {
         let stream = stream::Plan::new(isa, step);
-        if let Ok(pick) = std::env::var("PICK") {
+        if cfg!(test)
+            && let Ok(pick) = std::env::var("PICK")
+        {
             let mut all = vec![];
             product::Plan::candidates(isa, step, &mut |plan| all.push(plan));
             all.sort_by(|a, b| a.price.cycles.total_cmp(&b.price.cycles));
@@ -45,6 +50,7 @@ impl Choice {
         match self {
             Choice::Stream(plan) => plan.price,
             Choice::Product(plan) => plan.price,
+            Choice::Fused(plan) => plan.price,
         }
     }
 
@@ -52,6 +58,7 @@ impl Choice {
         match self {
             Choice::Stream(plan) => plan.compile(isa, &group.steps[0], workers),
             Choice::Product(plan) => plan.compile(isa, &group.steps[0], workers),
+            Choice::Fused(plan) => plan.compile(isa, group, workers),
         }
     }
 }

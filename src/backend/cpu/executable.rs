@@ -9,8 +9,8 @@ use super::family::{Call, Job, Price};
 use super::memory::{self, Lease};
 use super::threads::Threads;
 use super::tiling::TENSORS;
-use crate::backend::{Binding, Executable, Memory};
-use crate::error::Result;
+use crate::backend::{Binding, Executable, Memory, stop::Stop};
+use crate::error::{Error, Result};
 use crate::types::Scalar;
 
 /// Where a job finds one of its tensors.
@@ -63,9 +63,15 @@ impl Stage {
 
 impl Pipeline {
     #[inline]
-    unsafe fn run_in(&self, lease: *mut u8, arguments: &[Binding<'_>], scalars: &[Scalar]) {
+    unsafe fn run_in(
+        &self,
+        lease: *mut u8,
+        arguments: &[Binding<'_>],
+        scalars: &[Scalar],
+        stop: Stop<'_>,
+    ) -> Result<()> {
         let mut call =
-            Call { origins: [std::ptr::null_mut(); TENSORS], scalars, shared: lease.wrapping_add(self.arena) };
+            Call { origins: [std::ptr::null_mut(); TENSORS], scalars, shared: lease.wrapping_add(self.arena), stop };
         for stage in &self.stages {
             for (origin, source) in call.origins.iter_mut().zip(&stage.sources) {
                 *origin = match *source {
@@ -84,11 +90,15 @@ impl Pipeline {
                 } else {
                     (0..stage.job.tasks()).for_each(|task| stage.job.run(&call, task, scratch));
                 }
+                if stop.is_set() {
+                    return Err(Error::Cancelled);
+                }
                 if stage.price.shared > 0 {
                     stage.job.finish(&call, scratch);
                 }
             }
         }
+        Ok(())
     }
 }
 
@@ -97,7 +107,8 @@ impl Executable for Pipeline {
         let bytes = self.arena.saturating_add(self.workspace);
         let lease = if bytes == 0 { None } else { Some(Lease::new(bytes).ok_or_else(|| memory::exhausted(bytes))?) };
         // SAFETY: the caller vouches for the arguments, and the lease has the size that the stages were planned for.
-        unsafe { self.run_in(lease.as_ref().map_or(std::ptr::null_mut(), Lease::as_ptr), arguments, scalars) };
-        Ok(())
+        Stop::with(|stop| unsafe {
+            self.run_in(lease.as_ref().map_or(std::ptr::null_mut(), Lease::as_ptr), arguments, scalars, stop)
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! What the kernel families have in common: a price, and a job of independent tasks.
 
 use super::tiling::{Offsets, TENSORS};
+use crate::backend::stop::Stop;
 use crate::program::{Access, Place};
 use crate::types::Scalar;
 
@@ -55,6 +56,8 @@ pub(super) struct Call<'a> {
     pub scalars: &'a [Scalar],
     /// [`Price::shared`] bytes.
     pub shared: *mut u8,
+    /// Once it is set, tasks may end early, and the output is unspecified.
+    pub stop: Stop<'a>,
 }
 
 // SAFETY: the tasks that share a call write disjoint elements, and read none that another writes.

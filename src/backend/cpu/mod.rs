@@ -4,6 +4,7 @@ mod cascade;
 mod choice;
 mod executable;
 mod family;
+mod fused;
 mod isa;
 mod memory;
 mod mover;

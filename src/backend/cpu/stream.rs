@@ -194,7 +194,7 @@ impl Job for Permutation {
     }
 
     unsafe fn run(&self, call: &Call<'_>, task: usize, _: *mut u8) {
-        for index in share(self.grid.count, task, self.tasks) {
+        for index in share(self.grid.count, task, self.tasks).take_while(|_| !call.stop.is_set()) {
             let (offsets, variant) = self.grid.locate(index, Offsets::default());
             // SAFETY: the grid gives a box of both tensors, and the output overlaps no input.
             unsafe { self.movers[variant].run(call.at(1, &offsets), call.at(0, &offsets)) }
@@ -290,7 +290,7 @@ impl Job for Stream {
 
     unsafe fn run(&self, call: &Call<'_>, task: usize, scratch: *mut u8) {
         let [.., total] = self.buffers(scratch);
-        for piece in share(self.kept.count * self.split.parts, task, self.tasks) {
+        for piece in share(self.kept.count * self.split.parts, task, self.tasks).take_while(|_| !call.stop.is_set()) {
             let (part, index) =
                 if self.split.parts == 1 { (0, piece) } else { (piece / self.kept.count, piece % self.kept.count) };
             let (origin, kept) = self.kept.locate(index, Offsets::default());
@@ -306,6 +306,9 @@ impl Job for Stream {
                 let cascade = Cascade { start: total, pitch: self.pitches[1], len, size, merge };
                 let boxes = self.split.boxes(part, self.summed.count);
                 for (at, index) in boxes.clone().enumerate() {
+                    if call.stop.is_set() {
+                        return;
+                    }
                     let (offsets, summed) = self.summed.locate(index, origin);
                     let values = self.evaluate(call, &offsets, [kept, summed], None, scratch);
                     if cascade::restarts(at) {

@@ -258,7 +258,12 @@ fn run_job(job: &dyn family::Job, price: family::Price, step: &Step, arguments: 
     let buffers: Vec<_> = arguments.iter().map(|(bytes, _)| device.upload(bytes).unwrap()).collect();
     let workspace = HostBuffer::initialised(price.shared + price.scratch + GUARD).unwrap();
     let scalars = SCALARS.map(Scalar::from);
-    let mut call = family::Call { origins: Default::default(), scalars: &scalars, shared: workspace.as_ptr() };
+    let mut call = family::Call {
+        origins: Default::default(),
+        scalars: &scalars,
+        shared: workspace.as_ptr(),
+        stop: Default::default(),
+    };
     for (origin, access) in call.origins.iter_mut().zip(step.accesses()) {
         let Place::Argument(at) = access.place else { unreachable!() };
         let Memory::Host(start) = buffers[at].memory() else { unreachable!() };

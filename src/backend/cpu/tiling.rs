@@ -148,10 +148,15 @@ pub(super) struct Grid {
 
 impl Grid {
     pub fn new(step: &Step, tiling: &Tiling) -> Grid {
+        Grid::over(step.accesses(), tiling)
+    }
+
+    pub fn over<'a>(tensors: impl Iterator<Item = &'a Access>, tiling: &Tiling) -> Grid {
+        let tensors: SmallVec<[_; TENSORS]> = tensors.collect();
         let (mut loops, mut variants) = (Vec::new(), 1);
         for cut in tiling.cuts.iter().filter(|cut| cut.block < cut.extent) {
             let mut steps = Offsets::default();
-            for (bytes, access) in steps.iter_mut().zip(step.accesses()) {
+            for (bytes, access) in steps.iter_mut().zip(&tensors) {
                 *bytes = access.strides[cut.axis] * (cut.block * access.dtype.size()) as isize;
             }
             let edge = if cut.is_ragged() { variants } else { 0 };

@@ -313,6 +313,9 @@ impl Product {
                 let term = self.locate(TERMS, term, entry);
                 boxes_b.clear();
                 for (down, row) in rows.clone().enumerate() {
+                    if call.stop.is_set() {
+                        return;
+                    }
                     let row_spot = self.locate(ROWS, row, term);
                     let a = load(A, &row_spot, buffer_a);
                     for (across, column) in columns.clone().enumerate() {
@@ -354,7 +357,7 @@ impl Job for Product {
     }
 
     unsafe fn run(&self, call: &Call<'_>, task: usize, scratch: *mut u8) {
-        for piece in share(self.pieces, task, self.tasks) {
+        for piece in share(self.pieces, task, self.tasks).take_while(|_| !call.stop.is_set()) {
             // SAFETY: as the caller vouches; each piece belongs to one task.
             unsafe { self.run_piece(call, piece, scratch) }
         }

@@ -109,16 +109,16 @@ unsafe fn add_term<V: Vector, const MODE: u8, const PARTS: usize, const R: usize
     unsafe {
         let mut right = [V::zero(); C];
         unrolled!(j < C => {
-            right[j] = V::load(columns[j].offset(b));
+            right[j] = V::load(columns[j].wrapping_offset(b));
             if TAIL {
                 right[j] = right[j].without_first(repeated);
             }
         });
         unrolled!(i < R => {
-            let from = rows[i].offset(a);
+            let from = rows[i].wrapping_offset(a);
             unrolled!(part < PARTS => {
                 let left = if MODE == Mode::Columns as u8 {
-                    V::splat(from.add(part * size_of::<V::Real>()))
+                    V::splat(from.cast::<V::Real>().wrapping_add(part).cast())
                 } else {
                     let whole = if TAIL { V::load(from).without_first(repeated) } else { V::load(from) };
                     if PARTS == 2 { whole.split_pairs()[part] } else { whole }
@@ -151,16 +151,16 @@ pub(super) unsafe fn multiply<V: Vector, const MODE: u8, const PARTS: usize, con
         let (repeated, prefetches) = (tables.repeated, tables.prefetches);
         std::hint::assert_unchecked(!terms.is_empty() && !all_rows.is_empty() && !all_columns.is_empty());
         for entry in &tables.batch {
-            let (a, b, c) = (a.offset(entry.a), b.offset(entry.b), c.offset(entry.c));
+            let (a, b, c) = (a.wrapping_offset(entry.a), b.wrapping_offset(entry.b), c.wrapping_offset(entry.c));
             for rows in all_rows {
                 let mut left = [a; R];
-                unrolled!(i < R => { left[i] = a.offset(rows[i].a); });
+                unrolled!(i < R => { left[i] = a.wrapping_offset(rows[i].a); });
                 for columns in all_columns {
                     let mut right = [b; C];
-                    unrolled!(j < C => { right[j] = b.offset(columns[j].b); });
+                    unrolled!(j < C => { right[j] = b.wrapping_offset(columns[j].b); });
                     if MODE == Mode::Columns as u8 && prefetches {
                         unrolled!(i < R => {
-                            unrolled!(j < C => { prefetch(c.offset(rows[i].c + columns[j].c)); });
+                            unrolled!(j < C => { prefetch(c.wrapping_offset(rows[i].c.wrapping_add(columns[j].c))); });
                         });
                     }
                     let mut sums = [[[V::zero(); C]; PARTS]; R];
@@ -179,7 +179,7 @@ pub(super) unsafe fn multiply<V: Vector, const MODE: u8, const PARTS: usize, con
                             if PARTS == 2 {
                                 let real = tile[i][j].mul_add(V::load(signs), V::zero());
                                 let swapped = sums[i][PARTS - 1][j].swap_pairs();
-                                tile[i][j] = swapped.mul_add(V::load(signs.add(SIGN_BYTES)), real);
+                                tile[i][j] = swapped.mul_add(V::load(signs.wrapping_add(SIGN_BYTES)), real);
                             }
                         });
                     });
@@ -203,27 +203,28 @@ unsafe fn store<V: Vector, const MODE: u8, const PARTS: usize, const R: usize, c
         if MODE == Mode::Terms as u8 {
             unrolled!(i < R => {
                 unrolled!(j < C => {
-                    let to = c.offset(rows[i].c + columns[j].c).cast::<V::Real>();
+                    let to = c.wrapping_offset(rows[i].c.wrapping_add(columns[j].c)).cast::<V::Real>();
                     let pair = tile[i][j].sum_pairs();
                     unrolled!(part < PARTS => {
                         let sum = if PARTS == 2 { pair[part] } else { pair[0].add(pair[1]) };
-                        to.add(part).write(if accumulates { sum.add(to.add(part).read()) } else { sum });
+                        let to = to.wrapping_add(part);
+                        *to = if accumulates { sum.add(*to) } else { sum };
                     });
                 });
             });
         } else if accumulates {
             unrolled!(i < R => {
-                let row = c.offset(rows[i].c);
+                let row = c.wrapping_offset(rows[i].c);
                 unrolled!(j < C => {
                     let repeated = if MODE == Mode::Columns as u8 { columns[j].repeated } else { entry.repeated };
-                    let to = row.offset(columns[j].c);
+                    let to = row.wrapping_offset(columns[j].c);
                     tile[i][j].without_first(repeated).add(V::load(to)).store(to);
                 });
             });
         } else {
             unrolled!(i < R => {
-                let row = c.offset(rows[i].c);
-                unrolled!(j < C => { tile[i][j].store(row.offset(columns[j].c)); });
+                let row = c.wrapping_offset(rows[i].c);
+                unrolled!(j < C => { tile[i][j].store(row.wrapping_offset(columns[j].c)); });
             });
         }
     }

@@ -13,7 +13,7 @@ use crate::program::{Access, Epilogue, Role, Step};
 use crate::types::DType;
 
 pub(super) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+    cfg!(test).then(|| std::env::var(name).ok()).flatten().and_then(|v| v.parse().ok()).unwrap_or(default)
 }
 
 /// The bundles.
@@ -206,7 +206,7 @@ impl Plan {
         let bundle = lane_bundle(mode);
         let by_size = |pair: [usize; 2], tiling: &Tiling| {
             let weight =
-                |t: usize| (nearest(tiling, tensors[t]) * tensors[t].dtype.size() < LINE, step.elements(tensors[t]));
+                |t: usize| (nearest(tiling, tensors[t]) < LINE / tensors[t].dtype.size(), step.elements(tensors[t]));
             if weight(pair[0]) >= weight(pair[1]) { pair } else { [pair[1], pair[0]] }
         };
         let mut orders = [BATCH, ROWS, COLUMNS, TERMS].map(|at| {

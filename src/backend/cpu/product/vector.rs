@@ -2,6 +2,10 @@
 
 use crate::backend::cpu::number::Number;
 
+/// With debug assertions, `read_unaligned` would put a check at each of a kernel's many loads.
+#[repr(C, packed)]
+struct Unaligned<T>(T);
+
 /// A register of real numbers. Complex numbers lie in it as pairs.
 ///
 /// # Safety
@@ -25,13 +29,13 @@ pub(super) trait Vector: Copy {
     #[inline(always)]
     unsafe fn load(from: *const u8) -> Self {
         // SAFETY: as the caller vouches.
-        unsafe { from.cast::<Self>().read_unaligned() }
+        unsafe { (*from.cast::<Unaligned<Self>>()).0 }
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut u8) {
         // SAFETY: as the caller vouches.
-        unsafe { to.cast::<Self>().write_unaligned(self) }
+        unsafe { *to.cast::<Unaligned<Self>>() = Unaligned(self) }
     }
 
     /// Clears the first `bytes`, whatever they hold: multiplying by zero would turn an infinity into NaN.
@@ -39,7 +43,7 @@ pub(super) trait Vector: Copy {
     unsafe fn without_first(self, bytes: usize) -> Self {
         static MASKS: [[u8; 64]; 2] = [[0; 64], [0xff; 64]];
         // SAFETY: no vector has more than 64 bytes, and `bytes` is less than a vector has.
-        unsafe { self.and(Self::load(MASKS.as_ptr().cast::<u8>().add(64 - bytes))) }
+        unsafe { self.and(Self::load(MASKS.as_ptr().cast::<u8>().wrapping_add(64).wrapping_sub(bytes))) }
     }
 }
 
@@ -95,7 +99,7 @@ impl<T: Lane, const N: usize> Vector for Portable<T, N> {
     #[inline(always)]
     unsafe fn splat(from: *const u8) -> Self {
         // SAFETY: as the caller vouches.
-        Portable([unsafe { from.cast::<T>().read() }; N])
+        Portable([unsafe { *from.cast::<T>() }; N])
     }
     #[inline(always)]
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
@@ -140,7 +144,7 @@ macro_rules! vector {
             #[inline(always)]
             unsafe fn splat(from: *const u8) -> Self {
                 // SAFETY: the caller has the instruction set, and vouches for the pointer.
-                unsafe { $splat(from.cast::<$real>().read()) }
+                unsafe { $splat(*from.cast::<$real>()) }
             }
             #[inline(always)]
             unsafe fn mul_add(self, $y: Self, $z: Self) -> Self {

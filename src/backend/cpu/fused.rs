@@ -1,0 +1,204 @@
+//! Runs the steps of a group on one box of its outer axes after another, so that intermediates stay in the cache.
+
+use smallvec::SmallVec;
+
+use super::choice::{Choice, tensors};
+use super::family::{Call, Job, LINE, Price, share, traffic};
+use super::isa::Isa;
+use super::tiling::{Grid, Offsets, Shape, TENSORS, Tiling, run_length};
+use crate::program::{Group, Place, Step};
+
+/// The bytes of the intermediates of one box that are worth trying: within the first cache, and within the second.
+const TARGETS: [usize; 2] = [16 << 10, 160 << 10];
+/// Intermediates larger than this leave the cache anyway.
+const MOST_BYTES: usize = 1 << 20;
+/// Fewer boxes than this would leave cores idle.
+const ENOUGH_BOXES: usize = 16;
+
+pub(super) struct Plan {
+    outer: Tiling,
+    /// Whether the outer axes are the fastest of the intermediates, and not the slowest.
+    interleaved: bool,
+    pub price: Price,
+}
+
+/// The steps for one box, in which each local has gained the outer axes.
+fn steps_for<'a>(group: &'a Group, shape: &'a Shape, interleaved: bool) -> impl Iterator<Item = Step> + 'a {
+    group.steps.iter().map(move |step| {
+        let mut step = step.clone();
+        step.extents[..group.outer].fill(1);
+        shape.iter().for_each(|&(axis, extent)| step.extents[axis] = extent);
+        for access in step.accesses_mut() {
+            let Place::Local(local) = access.place else { continue };
+            let mut stride = group.locals[local].elements;
+            if interleaved {
+                let entries = super::tiling::volume(shape) as isize;
+                access.strides.iter_mut().for_each(|stride| *stride *= entries);
+                stride = 1;
+            }
+            for &(axis, extent) in shape {
+                access.strides[axis] = stride as isize;
+                stride *= extent;
+            }
+        }
+        step.canonical(0)
+    })
+}
+
+/// Where each local starts in the scratch memory, and then where they end.
+fn local_offsets(group: &Group, entries: usize) -> SmallVec<[usize; 8]> {
+    let mut offsets = smallvec::smallvec![0];
+    for (at, local) in group.locals.iter().enumerate() {
+        offsets.push(offsets[at] + (entries * local.elements * local.dtype.size()).next_multiple_of(LINE));
+    }
+    offsets
+}
+
+impl Plan {
+    pub fn new(isa: Isa, group: &Group) -> Option<Plan> {
+        let sizes = group.locals.iter().map(|local| local.elements.saturating_mul(local.dtype.size()));
+        let entry = sizes.fold(0usize, usize::saturating_add).max(1);
+        if entry > MOST_BYTES || tensors(group).count() > TENSORS {
+            return None;
+        }
+        let mut best: Option<Plan> = None;
+        let mut tried = 0;
+        for target in TARGETS {
+            let mut outer = Tiling::new(&group.steps[0], (0..group.outer).rev());
+            let target = target.min(group.bytes() as usize / 16).max(TARGETS[0]);
+            let most = (target / entry).min(outer.total().div_ceil(ENOUGH_BOXES).max(TARGETS[0] / entry));
+            outer.fill(
+                most,
+                if most >= 48 {
+                    24
+                } else if most >= 8 {
+                    8
+                } else {
+                    1
+                },
+            );
+            if std::mem::replace(&mut tried, outer.volume()) == outer.volume() {
+                continue;
+            }
+            for interleaved in [false, true].into_iter().filter(|&interleaved| !interleaved || tried >= 8) {
+                let price = Plan::price(isa, group, &outer, interleaved);
+                if best.as_ref().is_none_or(|best| price.cycles < best.price.cycles) {
+                    best = Some(Plan { outer: outer.clone(), interleaved, price });
+                }
+            }
+        }
+        // A box at the edge may choose another family, which needs more scratch memory.
+        let mut plan = best?;
+        let locals = local_offsets(group, plan.outer.volume())[group.locals.len()];
+        for shape in &plan.outer.variants()[1..] {
+            for price in steps_for(group, shape, plan.interleaved).map(|step| Choice::for_step(isa, &step).price()) {
+                plan.price.scratch = plan.price.scratch.max(locals + price.shared + price.scratch);
+            }
+        }
+        Some(plan)
+    }
+
+    fn price(isa: Isa, group: &Group, outer: &Tiling, interleaved: bool) -> Price {
+        let (shape, boxes) = (outer.shape(), outer.total() as f64 / outer.volume() as f64);
+        let (mut cycles, mut scratch) = (0.0, 0);
+        for (whole, step) in group.steps.iter().zip(steps_for(group, &shape, interleaved)) {
+            let price = Choice::for_step(isa, &step).price();
+            scratch = scratch.max(price.shared + price.scratch);
+            // The box's own price takes its tensors to be in the cache.
+            let axes: Shape = step.extents.iter().copied().enumerate().collect();
+            let mut memory = 0.0;
+            for (far, near) in
+                whole.accesses().zip(step.accesses()).filter(|(far, _)| !matches!(far.place, Place::Local(_)))
+            {
+                let size = far.dtype.size();
+                let (footprint, part) =
+                    ((whole.elements(far) as f64) * size as f64, (step.elements(near) * size) as f64);
+                let run = run_length(&axes, near) * size;
+                memory += boxes * (traffic(far, footprint, part, run) - traffic(near, part, part, run));
+            }
+            let compute = boxes * (price.cycles + 40.0);
+            cycles += compute.max(memory) + 0.6 * compute.min(memory);
+        }
+        let scratch = local_offsets(group, outer.volume())[group.locals.len()] + scratch;
+        let mut price = Price { family: "fused", cycles, scratch, shared: 0, tasks: usize::MAX, bytes: group.bytes() };
+        // Apart, the steps could use more cores than there are boxes.
+        price.cycles *= (price.workers().min(ENOUGH_BOXES) as f64 / outer.count() as f64).max(1.0);
+        Price { tasks: outer.count(), ..price }
+    }
+
+    pub fn compile(&self, isa: Isa, group: &Group, workers: usize) -> Box<dyn Job> {
+        let offsets = local_offsets(group, self.outer.volume());
+        let links = |shape: &Shape| {
+            let mut tensors = 0..;
+            let link = |step: Step| {
+                let choice = Choice::for_step(isa, &step);
+                let source = |place| match place {
+                    Place::Local(local) => Source::Local(offsets[local]),
+                    _ => Source::Tensor(tensors.next().unwrap_or(0)),
+                };
+                let sources = step.accesses().map(|access| access.place).map(source).collect();
+                Link { sources, shared: choice.price().shared, job: choice.compile(isa, &Group::single(step), 1) }
+            };
+            steps_for(group, shape, self.interleaved).map(link).collect()
+        };
+        let grid = Grid::over(tensors(group), &self.outer);
+        let tasks = if workers == 1 { 1 } else { grid.count.min(16 * workers) };
+        let chains = self.outer.variants().iter().map(links).collect();
+        Box::new(Fused { grid, chains, locals: offsets[group.locals.len()], tasks })
+    }
+}
+
+enum Source {
+    /// One of the group's tensors.
+    Tensor(usize),
+    /// At this byte of the scratch memory.
+    Local(usize),
+}
+
+/// One step for one box.
+struct Link {
+    job: Box<dyn Job>,
+    sources: SmallVec<[Source; 4]>,
+    shared: usize,
+}
+
+struct Fused {
+    grid: Grid,
+    /// The steps for each variant.
+    chains: Vec<Vec<Link>>,
+    /// The bytes of the locals.
+    locals: usize,
+    tasks: usize,
+}
+
+impl Job for Fused {
+    fn tasks(&self) -> usize {
+        self.tasks
+    }
+
+    unsafe fn run(&self, call: &Call<'_>, task: usize, scratch: *mut u8) {
+        let mut inner = Call { shared: scratch.wrapping_add(self.locals), ..*call };
+        for index in share(self.grid.count, task, self.tasks) {
+            let (offsets, variant) = self.grid.locate(index, Offsets::default());
+            for link in &self.chains[variant] {
+                for (origin, source) in inner.origins.iter_mut().zip(&link.sources) {
+                    *origin = match *source {
+                        Source::Tensor(tensor) => call.at(tensor, &offsets),
+                        Source::Local(offset) => scratch.wrapping_add(offset),
+                    };
+                }
+                let own = inner.shared.wrapping_add(link.shared);
+                // SAFETY: the origins are those of the box, and the step's workspace follows the locals.
+                unsafe {
+                    (0..link.job.tasks()).for_each(|task| link.job.run(&inner, task, own));
+                    if call.stop.is_set() {
+                        return;
+                    }
+                    if link.shared > 0 {
+                        link.job.finish(&inner, own);
+                    }
+                }
+            }
+        }
+    }
+}
