@@ -1,9 +1,41 @@
-//! An einsum tensor contraction engine.
+//! An einsum tensor contraction engine for the CPU, CUDA and wgpu. Wherever `numpy.einsum` accepts a call, it gives the
+//! same shape, dtype and values, on every device.
+//!
+//! ```
+//! use einfold::{Device, Einsum, Tensor, contract};
+//!
+//! let a = Tensor::from_vec(vec![1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0], &[2, 3])?;
+//! let gram = contract("ik,jk->ij", &[&a, &a])?; // runs where the operands are
+//! assert_eq!(gram.to_vec::<f32>()?, [14.0, 32.0, 32.0, 77.0]);
+//!
+//! let device = Device::auto(); // CUDA, else a hardware wgpu adapter, else the CPU
+//! let a = a.to(&device)?;
+//! let plan = Einsum::parse("ik,jk->ij")?.plan(&[a.desc(), a.desc()], &device)?;
+//! println!("{plan}");
+//! assert_eq!(plan.run(&[&a, &a])?.to_vec::<f32>()?, gram.to_vec::<f32>()?);
+//! # Ok::<(), einfold::Error>(())
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | Contract in one call | [`contract`], [`contract_into`] |
+//! | Set options, and plan once for many runs | [`Einsum`], [`Plan`] |
+//! | Hold or borrow data | [`Tensor`], [`View`], [`ViewMut`] |
+//! | Choose the hardware | [`Device`], [`Precision`] |
+//! | Order and run a large network | [`Search`], [`Order`], [`Job`] |
+//! | Permute, combine and reduce | [`Operation`], [`Reduction`] |
+//! | Differentiate | [`GradientPlan`] |
+//! | Tell what went wrong | [`Error`] |
+//!
+//! The backends are the features `cuda` and `wgpu`. Both are on by default, and neither needs a GPU or a toolkit to
+//! build. The manual is in the package's `docs` folder.
 #![allow(dead_code, unused_imports)]
 
 mod api;
 mod backend;
 mod error;
+#[cfg(doctest)]
+mod manual;
 mod order;
 mod plan;
 mod program;

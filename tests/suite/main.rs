@@ -15,5 +15,7 @@ mod errors;
 #[cfg(feature = "cli")]
 mod files;
 mod grammar;
+#[cfg(all(feature = "cli", unix))]
+mod manual;
 mod properties;
 mod reliability;

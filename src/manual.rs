@@ -1,0 +1,15 @@
+//! Runs the manual's Rust samples as doctests.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {$(
+        #[doc = include_str!($path)]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme: "../README.md",
+    api: "../docs/api.md",
+    devices: "../docs/devices.md",
+    semantics: "../docs/semantics.md",
+}

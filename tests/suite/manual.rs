@@ -1,0 +1,30 @@
+//! Runs the manual's `console` samples. Each must print what it shows, up to a line of `...`.
+
+use crate::program::Folder;
+
+#[test]
+fn console_samples_print_what_they_show() {
+    let folder = Folder::new();
+    let files: [(&str, &[u8]); 3] = [
+        ("examples/data/a.npy", include_bytes!("../../examples/data/a.npy")),
+        ("examples/data/b.npy", include_bytes!("../../examples/data/b.npy")),
+        ("benches/suites/apps-small.json", include_bytes!("../../benches/suites/apps-small.json")),
+    ];
+    for (name, bytes) in files {
+        std::fs::create_dir_all(folder.path(name).parent().unwrap()).unwrap();
+        folder.write(name, bytes);
+    }
+    for page in [include_str!("../../README.md"), include_str!("../../docs/command-line.md")] {
+        let blocks = page.split("```console\n").skip(1).map(|rest| rest.split("```").next().unwrap());
+        let samples: Vec<&str> = blocks.flat_map(|block| block.split("$ ").skip(1)).collect();
+        assert!(!samples.is_empty());
+        for (command, shown) in samples.into_iter().map(|sample| sample.split_once('\n').unwrap()) {
+            let arguments = command.strip_prefix("einfold").or(command.strip_prefix("cargo run --release --")).unwrap();
+            let output = folder.shell(&format!("\"$0\"{arguments}"));
+            assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
+            let printed = String::from_utf8(output.stdout).unwrap();
+            let matches = shown.strip_suffix("...\n").map_or(printed == shown, |start| printed.starts_with(start));
+            assert!(matches, "{command} printed\n{printed}");
+        }
+    }
+}
