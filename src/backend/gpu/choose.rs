@@ -1,6 +1,6 @@
 //! Picks the kernel family for a group.
 
-use super::{Candidate, Limits, direct, small};
+use super::{Candidate, Limits, direct, small, tile};
 use crate::program::Group;
 
 /// The best few ways of each family to run the group, fastest first; `each` from a family at most. No kernel is built.
@@ -10,6 +10,7 @@ pub(crate) fn candidates<'a>(group: &'a Group, limits: &'a Limits, each: usize) 
     let mut candidates = small::candidates(group, limits, each);
     if let [step] = &group.steps[..] {
         candidates.extend(direct::candidates(step, limits, each));
+        candidates.extend(tile::candidates(step, limits, each));
     }
     candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
     #[cfg(test)]

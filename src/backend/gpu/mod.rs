@@ -10,6 +10,7 @@ mod registers;
 mod small;
 #[cfg(test)]
 mod tests;
+mod tile;
 mod timing;
 
 pub(crate) use choose::{candidates, choose};

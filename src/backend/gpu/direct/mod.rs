@@ -75,7 +75,14 @@ fn launches(step: &Step, shape: &Shape, limits: &Limits) -> Vec<Launch> {
     if shape.parts == 1 {
         return vec![kernel::build(step, shape, limits)];
     }
-    // In these two steps, local 0 stands for the workspace, which holds a row-major result for each part.
+    let (first, merge) = in_parts(step, shape.parts, limits);
+    [kernel::build(&first, shape, limits)].into_iter().chain(merge).collect()
+}
+
+/// The step that leaves one part's result in the workspace, and the launch that merges `parts` of those.
+///
+/// Local 0 stands for the workspace, which holds a row-major result for each part.
+pub(super) fn in_parts(step: &Step, parts: usize, limits: &Limits) -> (Step, Option<Launch>) {
     let kept = &step.extents[..step.kept];
     let dense = Layout::dense(kept, (0..step.kept).rev()).map(|layout| layout.strides).unwrap_or_default();
     let workspace = Access { place: Place::Local(0), dtype: step.compute, strides: dense, aligned: true };
@@ -86,12 +93,10 @@ fn launches(step: &Step, shape: &Shape, limits: &Limits) -> Vec<Launch> {
     let mut second = Step { extents: Extents::from_slice(kept), joins: Default::default(), ..step.clone() };
     second.inputs =
         smallvec::smallvec![Input { access: workspace, conjugate: false, unary: Unary::Identity, scale: None }];
-    second.extents.push(shape.parts);
+    second.extents.push(parts);
     for access in second.accesses_mut() {
         access.strides.truncate(step.kept);
         access.strides.push(if access.place == Place::Local(0) { step.outputs() as isize } else { 0 });
     }
-    let merge =
-        search::best(&second, limits, false, 1).into_iter().map(|(_, how)| kernel::build(&second, &how, limits));
-    [kernel::build(&first, shape, limits)].into_iter().chain(merge).collect()
+    (first, search::best(&second, limits, false, 1).first().map(|(_, how)| kernel::build(&second, how, limits)))
 }

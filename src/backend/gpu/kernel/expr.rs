@@ -155,11 +155,7 @@ impl<'b> Expr<'b> {
 
     /// The same by a divisor that the launch passes, as a multiplier and a shift.
     pub fn div_rem_param(self, divisor: usize) -> (Expr<'b>, Expr<'b>) {
-        let (multiplier, shift) = reciprocal(divisor, 8 * self.ty.size());
-        let pass = |bits: u64| self.builder.parameter(self.ty.unsigned(), Parameter::Bits(bits));
-        let high = self.unsigned().binary(Op::MultiplyHigh, pass(multiplier));
-        let quotient = ((high + self.unsigned()) >> pass(shift.into())).cast(self.ty);
-        (quotient, self - quotient * self.builder.param(divisor))
+        self.builder.divisor(divisor).div_rem(self)
     }
 
     /// This number in the thread of the subgroup whose number differs by `mask`. Every thread of the subgroup must
@@ -245,6 +241,31 @@ impl<'b> Expr<'b> {
             },
             _ => None,
         }
+    }
+}
+
+/// A divisor that the launch passes, for many divisions to share.
+#[derive(Clone, Copy)]
+pub(crate) struct Divisor<'b> {
+    value: Expr<'b>,
+    multiplier: Expr<'b>,
+    shift: Expr<'b>,
+}
+
+impl Builder {
+    pub fn divisor(&self, divisor: usize) -> Divisor<'_> {
+        let (multiplier, shift) = reciprocal(divisor, 8 * self.index_ty().size());
+        let pass = |bits: u64| self.parameter(self.index_ty().unsigned(), Parameter::Bits(bits));
+        Divisor { multiplier: pass(multiplier), shift: pass(shift.into()), value: self.param(divisor) }
+    }
+}
+
+impl<'b> Divisor<'b> {
+    /// The quotient and the remainder of a non-negative index.
+    pub fn div_rem(self, index: Expr<'b>) -> (Expr<'b>, Expr<'b>) {
+        let high = index.unsigned().binary(Op::MultiplyHigh, self.multiplier);
+        let quotient = ((high + index.unsigned()) >> self.shift).cast(index.ty);
+        (quotient, index - quotient * self.value)
     }
 }
 

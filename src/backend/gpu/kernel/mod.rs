@@ -12,7 +12,7 @@ mod tree;
 mod value;
 
 pub(crate) use builder::{Builder, Unroll, Var};
-pub(crate) use expr::{Expr, IntoExpr};
+pub(crate) use expr::{Divisor, Expr, IntoExpr};
 pub(crate) use memory::{Memory, Packet};
 pub(crate) use tree::{Array, Buffer, Id, Kernel, Node, Op, Space, Statement, Transfer, Ty};
 pub(crate) use value::{Value, Variable};

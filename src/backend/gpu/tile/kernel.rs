@@ -1,0 +1,314 @@
+//! The kernel of a shape.
+
+use super::mover::{self, Mover};
+use super::problem::{Problem, Side};
+use super::{BATCH, COLUMNS, ROWS, SUM, Shape, cost};
+use crate::backend::gpu::kernel::{Builder, Divisor, Expr, Memory, Packet, Unroll, Value, Variable};
+use crate::backend::gpu::{Launch, Limits, Source};
+use crate::program::{Access, Place};
+use crate::types::Binary;
+
+/// Digits that count no further than this are constants of the kernel.
+const CONSTANT_COUNT: usize = 16;
+
+/// With several parts, the step stores to the workspace, where each part has its own result.
+pub(super) fn build(problem: &Problem<'_>, shape: &Shape, limits: &Limits) -> Launch {
+    let step = problem.step;
+    let large = step.outputs().saturating_mul(shape.parts) > 1 << 30 || step.terms() > 1 << 30;
+    let b = Builder::new("tile", shape.block(), limits.wide_indices && (large || Builder::needs_wide(step)));
+    b.resident_blocks(cost::resident(problem, shape, limits).min(4 * 128 / shape.block()));
+    Block::new(&b, problem, shape).run();
+    b.finish([BATCH, ROWS, COLUMNS].map(|side| shape.tiles(problem, side)).iter().product::<usize>() * shape.parts)
+}
+
+/// A side in a kernel.
+struct Ruler<'b> {
+    side: &'b Side,
+    /// For each digit but the last, unless its count is a constant.
+    divisors: Vec<Option<Divisor<'b>>>,
+    length: Expr<'b>,
+    /// The extent of the padded axis.
+    extent: Option<Expr<'b>>,
+}
+
+/// A position on a side.
+struct Mark<'b> {
+    digits: Vec<Expr<'b>>,
+    inside: Expr<'b>,
+}
+
+impl<'b> Ruler<'b> {
+    fn new(b: &'b Builder, problem: &'b Problem<'b>, side: usize) -> Ruler<'b> {
+        let side = &problem.sides[side];
+        let divided = side.digits.iter().take(side.digits.len().saturating_sub(1));
+        Ruler {
+            side,
+            divisors: divided.map(|digit| (digit.count > CONSTANT_COUNT).then(|| b.divisor(digit.count))).collect(),
+            length: if side.digits.is_empty() { b.index(1) } else { b.param(side.length) },
+            extent: side.padded.map(|axis| b.param(problem.step.extents[axis])),
+        }
+    }
+
+    fn mark(&self, index: Expr<'b>) -> Mark<'b> {
+        let (mut digits, mut rest) = (Vec::new(), index);
+        for (digit, divisor) in self.side.digits.iter().zip(&self.divisors) {
+            let (quotient, remainder) = divisor.map_or_else(|| rest.div_rem(digit.count), |by| by.div_rem(rest));
+            digits.push(remainder);
+            rest = quotient;
+        }
+        digits.push(rest);
+        let parts = self.side.digits.iter().zip(&digits).filter(|(digit, _)| Some(digit.axis) == self.side.padded);
+        let coordinate = parts.map(|(digit, &value)| value * digit.scale).reduce(|low, high| low + high);
+        let inside = index.lt(self.length);
+        Mark { inside: coordinate.zip(self.extent).map_or(inside, |(at, extent)| inside & at.lt(extent)), digits }
+    }
+}
+
+/// A tensor in a kernel.
+struct Operand<'b> {
+    memory: Memory<'b>,
+    /// For each digit of each side.
+    strides: [Vec<Expr<'b>>; 4],
+    zero: Expr<'b>,
+}
+
+impl<'b> Operand<'b> {
+    fn new(b: &'b Builder, problem: &Problem<'_>, access: &Access) -> Operand<'b> {
+        let memory = match access.place {
+            Place::Local(region) => b.buffer(Source::Workspace(region), access.dtype),
+            _ => b.tensor(access),
+        };
+        let strides = problem.sides.each_ref().map(|side| {
+            let stride = |axis: usize, scale: usize| match access.strides[axis] {
+                stride @ (0 | 1) => b.index(stride * scale as isize),
+                stride => b.param(stride * scale as isize),
+            };
+            side.digits.iter().map(|digit| stride(digit.axis, digit.scale)).collect()
+        });
+        Operand { memory, strides, zero: b.index(0) }
+    }
+
+    /// Past the end of the side this is 0, so that it cannot overflow.
+    fn offset(&self, side: usize, mark: &Mark<'b>) -> Expr<'b> {
+        mark.inside.select(self.unchecked_offset(side, mark), 0)
+    }
+
+    fn unchecked_offset(&self, side: usize, mark: &Mark<'b>) -> Expr<'b> {
+        mark.digits.iter().zip(&self.strides[side]).fold(self.zero, |sum, (&digit, &stride)| sum + digit * stride)
+    }
+}
+
+/// One input's way from device memory to its two stages.
+struct Feed<'b> {
+    input: usize,
+    operand: Operand<'b>,
+    mover: Mover,
+    stages: Memory<'b>,
+    /// Of the thread's first element, in the tile.
+    coordinates: [Expr<'b>; 4],
+    /// For each of the thread's loads, the offset of its batch and its row or column. Those past the end take the
+    /// first instead, since their results are never stored.
+    bases: Vec<Expr<'b>>,
+}
+
+/// What all the parts of the kernel share.
+struct Block<'b> {
+    b: &'b Builder,
+    problem: &'b Problem<'b>,
+    shape: &'b Shape,
+    rulers: [Ruler<'b>; 4],
+    /// Where the tile starts on each side.
+    corner: [Expr<'b>; 4],
+    /// Where the block's terms end.
+    end: Expr<'b>,
+    part: Expr<'b>,
+}
+
+/// The thread's coordinates, where `places` has the side and the place of each bit of its number.
+fn coordinates<'b>(b: &'b Builder, places: &[(usize, usize)]) -> [Expr<'b>; 4] {
+    let (mut coordinates, mut taken) = ([b.index(0); 4], 0);
+    for field in places.chunk_by(|low, high| *high == (low.0, low.1 + 1)) {
+        coordinates[field[0].0] += ((b.thread() >> taken) % (1usize << field.len())) * (1usize << field[0].1);
+        taken += field.len();
+    }
+    coordinates
+}
+
+impl<'b> Block<'b> {
+    fn new(b: &'b Builder, problem: &'b Problem<'b>, shape: &'b Shape) -> Block<'b> {
+        let (mut corner, mut rest) = ([b.index(0); 4], b.block());
+        for side in cost::order(problem, shape) {
+            if !problem.sides[side].digits.is_empty() {
+                let tile;
+                (rest, tile) = rest.div_rem_param(shape.tiles(problem, side));
+                corner[side] = tile * shape.tile()[side];
+            }
+        }
+        let rulers = [BATCH, ROWS, COLUMNS, SUM].map(|side| Ruler::new(b, problem, side));
+        let mut end = rulers[SUM].length;
+        if shape.parts > 1 {
+            let chunk = b.param(shape.tiles(problem, SUM).div_ceil(shape.parts) * shape.depth);
+            corner[SUM] = rest * chunk;
+            end = end.min(corner[SUM] + chunk);
+        }
+        Block { b, problem, shape, rulers, corner, end, part: rest }
+    }
+
+    fn run(&self) {
+        let (b, step, depth) = (self.b, self.problem.step, self.shape.depth);
+        let feeds = [0, 1].map(|input| self.feed(input));
+        let seat = coordinates(b, &mover::seating(self.problem, self.shape));
+        let count = self.shape.held[0] * self.shape.held[1];
+        let totals: Vec<_> = (0..count).map(|_| b.variable(b.identity(step.reducer, step.compute))).collect();
+
+        let first = feeds.each_ref().map(|feed| self.fetch(feed, self.corner[SUM]));
+        feeds.iter().zip(&first).for_each(|(feed, loads)| self.stash(feed, loads, b.index(0)));
+        let stage = b.var(b.index(0));
+        b.stride(self.corner[SUM], self.end, depth, Unroll::By(1), |term| {
+            let (current, next) = (stage.get(), feeds.each_ref().map(|feed| self.fetch(feed, term + depth)));
+            b.barrier();
+            self.multiply(&feeds, seat, current, &totals);
+            feeds.iter().zip(&next).for_each(|(feed, loads)| self.stash(feed, loads, current ^ 1));
+            stage.set(current ^ 1);
+        });
+        self.store(seat, &totals);
+    }
+
+    fn feed(&self, input: usize) -> Feed<'b> {
+        let (b, problem) = (self.b, self.problem);
+        let mover = Mover::new(problem, self.shape, input);
+        let operand = Operand::new(b, problem, &problem.input(input).access);
+        let [_, threads, loads] = mover.split();
+        let coordinates = coordinates(b, &threads.iter().map(|bit| (bit.side, bit.place)).collect::<Vec<_>>());
+        let base = |load: usize| {
+            let index = |side: usize| self.corner[side] + coordinates[side] + mover::spread(loads, load)[side];
+            let offset = |side: usize| operand.offset(side, &self.rulers[side].mark(index(side)));
+            offset(BATCH) + offset(ROWS + input)
+        };
+        let bases = (0..1 << loads.len()).map(base).collect();
+        let stages = b.workgroup(problem.staged(), 2 * self.shape.depth * self.shape.pitches(input, problem)[1]);
+        Feed { input, operand, mover, stages, coordinates, bases }
+    }
+
+    /// Starts the loads of the stage that begins at `term`. Each comes with whether its terms exist.
+    fn fetch(&self, feed: &Feed<'b>, term: Expr<'b>) -> Vec<(Expr<'b>, Packet<'b>)> {
+        let loads = feed.mover.split()[2];
+        let load = |(load, &base): (usize, &Expr<'b>)| {
+            let mark = self.rulers[SUM].mark(term + feed.coordinates[SUM] + mover::spread(loads, load)[SUM]);
+            let mut guard = mark.inside & self.moves(feed);
+            if self.shape.parts > 1 {
+                guard = guard & term.lt(self.end);
+            }
+            let index = base + feed.operand.unchecked_offset(SUM, &mark);
+            (guard, feed.operand.memory.fetch(guard, index, feed.mover.vector))
+        };
+        feed.bases.iter().enumerate().map(load).collect()
+    }
+
+    fn moves(&self, feed: &Feed<'b>) -> Expr<'b> {
+        let all = feed.mover.threads == self.shape.block();
+        if all { self.b.boolean(true) } else { self.b.thread().lt(feed.mover.threads) }
+    }
+
+    /// Applies the prologue to what was loaded, and stores it in a stage.
+    fn stash(&self, feed: &Feed<'b>, fetched: &[(Expr<'b>, Packet<'b>)], stage: Expr<'b>) {
+        let (b, step, input) = (self.b, self.problem.step, self.problem.input(feed.input));
+        let [batch, term] = self.shape.pitches(feed.input, self.problem);
+        let place = |at: [usize; 4]| at[BATCH] * batch + at[SUM] * term + at[ROWS + feed.input];
+        let ([within, _, loads], at) = (feed.mover.split(), feed.coordinates);
+        let first = stage * (self.shape.depth * term) + (at[BATCH] * batch + at[SUM] * term + at[ROWS + feed.input]);
+        b.when(self.moves(feed), || {
+            for (load, (exists, packet)) in fetched.iter().enumerate() {
+                let prepare = |element| {
+                    let value = b.prologue(input, step.compute, element);
+                    let loads_zero = step.is_product() && input.is_plain();
+                    let padded = if loads_zero { value } else { value.or_else(*exists, self.padding(feed.input)) };
+                    padded.convert(feed.stages.dtype)
+                };
+                let values: Vec<_> = packet.unpack().into_iter().map(prepare).collect();
+                let whole = if feed.mover.stays_whole() { values.len() } else { 1 };
+                for (element, run) in (0..).step_by(whole).zip(values.chunks(whole)) {
+                    let offset = place(mover::spread(loads, load)) + place(mover::spread(within, element));
+                    feed.stages.store(first + offset, run);
+                }
+            }
+        });
+    }
+
+    /// What stands for an input past the last term, such that the two join to the reducer's identity.
+    fn padding(&self, input: usize) -> Value<'b> {
+        let (b, step) = (self.b, self.problem.step);
+        match step.joins[0] {
+            _ if (input == 1) == self.problem.swapped || step.is_product() => b.identity(step.reducer, step.compute),
+            Binary::Add | Binary::Subtract => b.value(step.compute, 0),
+            Binary::Multiply | Binary::Divide => b.value(step.compute, 1),
+            Binary::Min | Binary::Max => b.identity(step.reducer, step.compute),
+        }
+    }
+
+    /// How many of a thread's rows or columns are consecutive, and how far apart such runs start.
+    fn runs(&self, input: usize) -> (usize, usize) {
+        let run = self.shape.held[input].min(16 / self.problem.staged().size());
+        (run, run * self.shape.threads[ROWS + input])
+    }
+
+    /// Merges the terms of one stage into the thread's totals.
+    fn multiply(&self, feeds: &[Feed<'b>; 2], seat: [Expr<'b>; 4], stage: Expr<'b>, totals: &[Variable<'b>]) {
+        let (b, step, depth) = (self.b, self.problem.step, self.shape.depth);
+        let unrolled = std::env::var("TILE_UNROLL").ok().and_then(|v| v.parse().ok()).unwrap_or(64usize).min(depth);
+        b.stride(0, depth, unrolled, Unroll::By(depth), |first| {
+            let mut sums: Vec<_> = totals.iter().map(|total| total.get()).collect();
+            for term in 0..unrolled {
+                let [rows, columns] = feeds.each_ref().map(|feed| {
+                    let ([batch, pitch], (run, gap)) =
+                        (self.shape.pitches(feed.input, self.problem), self.runs(feed.input));
+                    let start =
+                        (stage * depth + first + term) * pitch + (seat[BATCH] * batch + seat[ROWS + feed.input] * run);
+                    let runs =
+                        (0..self.shape.held[feed.input] / run).flat_map(|at| feed.stages.load(start + at * gap, run));
+                    runs.map(|value| value.convert(step.compute)).collect::<Vec<_>>()
+                });
+                let pairs = rows.iter().flat_map(|&row| columns.iter().map(move |&column| (row, column)));
+                for (sum, (row, column)) in sums.iter_mut().zip(pairs) {
+                    *sum = b.accumulate(step, *sum, &if self.problem.swapped { [column, row] } else { [row, column] });
+                }
+            }
+            totals.iter().zip(sums).for_each(|(total, sum)| total.set(sum));
+        });
+    }
+
+    fn store(&self, seat: [Expr<'b>; 4], totals: &[Variable<'b>]) {
+        let (b, problem, step) = (self.b, self.problem, self.problem.step);
+        let addend = step.epilogue.addend.as_ref().map(|addend| &addend.access);
+        let widths = [&step.output].into_iter().chain(addend).map(|access| problem.vector(access, COLUMNS, 0));
+        let width = widths.fold(self.runs(1).0, usize::min);
+        let (output, addend) = (Operand::new(b, problem, &step.output), addend.map(|c| Operand::new(b, problem, c)));
+        let origin = if self.shape.parts > 1 { self.part * b.param(step.outputs()) } else { b.index(0) };
+
+        // Whether a position exists, and its offsets in the output and the addend.
+        let locate = |side: usize, index: Expr<'b>| {
+            let mark = self.rulers[side].mark(self.corner[side] + index);
+            let offset = |operand: &Operand<'b>| operand.unchecked_offset(side, &mark);
+            (mark.inside, offset(&output), addend.as_ref().map_or(b.index(0), offset))
+        };
+        let held = |input: usize, at: usize| {
+            let (run, gap) = self.runs(input);
+            locate(ROWS + input, seat[ROWS + input] * run + (at / run * gap + at % run))
+        };
+        let batch = locate(BATCH, seat[BATCH]);
+        let columns: Vec<_> = (0..self.shape.held[1]).step_by(width).map(|at| held(1, at)).collect();
+        for (at, totals) in totals.chunks(self.shape.held[1]).enumerate() {
+            let row = held(0, at);
+            for (column, totals) in columns.iter().zip(totals.chunks(width)) {
+                b.when(batch.0 & row.0 & column.0, || {
+                    let old = addend.as_ref().map(|addend| addend.memory.load(batch.2 + row.2 + column.2, width));
+                    let finish = |(at, total): (usize, &Variable<'b>)| {
+                        b.epilogue(step, total.get(), old.as_ref().map(|old| old[at]))
+                    };
+                    let values: Vec<_> = totals.iter().enumerate().map(finish).collect();
+                    output.memory.store(origin + batch.1 + row.1 + column.1, &values);
+                });
+            }
+        }
+    }
+}
