@@ -101,6 +101,11 @@ impl Context {
         }
     }
 
+    /// Waits for all that is queued.
+    pub(super) fn finish(&self) -> Result<()> {
+        self.wait(self.guarded(|| self.submit(None))??)
+    }
+
     pub fn buffer_of<'a>(&self, memory: Memory<'a>) -> Result<&'a DeviceBuffer> {
         match memory {
             Memory::Device(buffer) => buffer.downcast_ref(),

@@ -54,7 +54,8 @@ fn is_stored(access: &Access) -> bool {
     !matches!(access.place, Place::Local(_))
 }
 
-fn reach(step: &Step, access: &Access) -> (usize, usize) {
+/// How many elements the step reaches before the tensor's origin, and after it.
+pub(super) fn reach(step: &Step, access: &Access) -> (usize, usize) {
     let layout = Layout { shape: step.extents.clone(), strides: access.strides.clone() };
     layout.reach().unwrap_or((0, isize::MAX as usize))
 }

@@ -12,7 +12,7 @@ use super::cut::{Cut, PARTIALS, Window};
 use super::memory::{self, DeviceBuffer};
 use super::pipeline::Pipeline;
 use crate::backend::gpu::print::wgsl;
-use crate::backend::gpu::{self, Launch, Parameter, Recipe, Source};
+use crate::backend::gpu::{Launch, Parameter, Recipe, Source};
 use crate::backend::{Binding, Executable};
 use crate::error::{Error, Result};
 use crate::program::{Group, Place, Program};
@@ -60,7 +60,12 @@ enum Home {
     Scratch(usize),
 }
 
-pub(super) fn compile(context: &Arc<Context>, program: &Program) -> Result<Dispatches> {
+/// `pick` gives the launches of each distinct piece.
+pub(super) fn compile(
+    context: &Arc<Context>,
+    program: &Program,
+    pick: &dyn Fn(&Group) -> Option<Recipe>,
+) -> Result<Dispatches> {
     let refuse = |log: &str| Error::Compilation { kernel: "for a step".into(), log: log.into() };
     let (arenas, mut dispatches) = (program.arenas.len(), Vec::new());
     let mut scratch = [&program.arenas[..], &[0; 3]].concat();
@@ -70,8 +75,7 @@ pub(super) fn compile(context: &Arc<Context>, program: &Program) -> Result<Dispa
         scratch[arenas + 2] = scratch[arenas + 2].max(cut.partial_bytes());
         for piece in cut.pieces() {
             if !built.contains_key(&piece.group) {
-                let recipe =
-                    gpu::choose(&piece.group, &context.limits).ok_or_else(|| refuse("no family runs it"))?.recipe();
+                let recipe = pick(&piece.group).ok_or_else(|| refuse("no family runs it"))?;
                 let pipelines = recipe.launches.iter().map(|launch| context.pipeline(&launch.kernel));
                 let pipelines = pipelines.collect::<Result<_>>()?;
                 built.insert(piece.group.clone(), (recipe, pipelines));

@@ -61,7 +61,7 @@ pub(super) fn create(context: &Context, size: u64, usage: BufferUsages) -> Resul
     let attempt = || context.scoped(|| context.device.create_buffer(&descriptor));
     attempt().or_else(|_| {
         *lock(&context.pool) = Pool::default();
-        context.wait(context.guarded(|| context.submit(None))??)?;
+        context.finish()?;
         attempt().map_err(|error| match error {
             wgpu::Error::OutOfMemory { .. } => context.out_of_memory(size as usize, context.capabilities.total_memory),
             other => context.failure(other),

@@ -6,7 +6,10 @@ mod cut;
 mod executable;
 mod memory;
 mod pipeline;
+#[cfg(test)]
+mod tests;
 mod transfer;
+mod tune;
 
 use std::sync::Arc;
 
@@ -14,6 +17,7 @@ pub(crate) use adapter::{has_hardware, open};
 pub(crate) use context::Context;
 pub(crate) use memory::DeviceBuffer;
 
+use super::gpu::{self, Candidate};
 use super::{Backend, Buffer, Capabilities, CompileOptions, Executable, Memory};
 use crate::error::Result;
 use crate::program::{CostModel, Estimate, Group, Program};
@@ -48,11 +52,15 @@ impl Backend for Wgpu {
         transfer::download(&self.0, self.0.buffer_of(memory)?, start, into)
     }
 
-    fn compile(&self, program: &Program, _: CompileOptions) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(executable::compile(&self.0, program)?))
+    fn compile(&self, program: &Program, options: CompileOptions) -> Result<Box<dyn Executable>> {
+        let pick = |group: &Group| {
+            let measured = options.tune.then(|| tune::fastest(&self.0, group)).flatten();
+            measured.or_else(|| gpu::choose(group, &self.0.limits).map(Candidate::recipe))
+        };
+        Ok(Box::new(executable::compile(&self.0, program, &pick)?))
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.0.guarded(|| self.0.submit(None))?.and_then(|submission| self.0.wait(submission))
+        self.0.finish()
     }
 }

@@ -21,7 +21,7 @@ pub(super) fn upload(context: &Arc<Context>, bytes: &[u8]) -> Result<DeviceBuffe
     let (words, tail) = bytes.split_at(bytes.len() / WORD * WORD);
     for (number, part) in words.chunks(STAGE).enumerate() {
         if number > 0 {
-            context.wait(context.guarded(|| context.submit(None))??)?;
+            context.finish()?;
         }
         context.guarded(|| context.queue.write_buffer(&buffer.raw, (number * STAGE) as u64, part))?;
     }

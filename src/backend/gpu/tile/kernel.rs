@@ -255,7 +255,7 @@ impl<'b> Block<'b> {
     /// Merges the terms of one stage into the thread's totals.
     fn multiply(&self, feeds: &[Feed<'b>; 2], seat: [Expr<'b>; 4], stage: Expr<'b>, totals: &[Variable<'b>]) {
         let (b, step, depth) = (self.b, self.problem.step, self.shape.depth);
-        let unrolled = std::env::var("TILE_UNROLL").ok().and_then(|v| v.parse().ok()).unwrap_or(64usize).min(depth);
+        let unrolled = depth;
         b.stride(0, depth, unrolled, Unroll::By(depth), |first| {
             let mut sums: Vec<_> = totals.iter().map(|total| total.get()).collect();
             for term in 0..unrolled {

@@ -100,7 +100,7 @@ impl Side {
             while taken < least
                 && let Some(mut digit) = rest.pop()
             {
-                let room = (least / taken).next_power_of_two().max(2);
+                let room = (least / taken).clamp(2, lead).next_power_of_two();
                 if may_cut && digit.count > room {
                     // Half a sector is better than padding, and padding is better than no run at all.
                     let exact = room.min(1 << digit.count.trailing_zeros());

@@ -20,7 +20,7 @@ pub(crate) fn uniform_words(kernel: &Kernel) -> usize {
 
 /// The whole module. `has_int64` says whether it may use 64-bit integers for its own ends.
 pub(crate) fn source(kernel: &Kernel, has_int64: bool) -> String {
-    let storage = Storage::new(kernel);
+    let storage = Storage::new(kernel, false);
     let mut dialect = Wgsl { storage, library: Library::new(has_int64), floats: Vec::new() };
     let body = super::body(kernel, &mut dialect);
     let mut text = String::new();

@@ -31,7 +31,7 @@ fn construct(lane: Ty, lanes: usize, parts: &[impl AsRef<str>]) -> String {
 }
 
 impl<'a> Storage<'a> {
-    pub fn new(kernel: &'a Kernel) -> Storage<'a> {
+    pub fn new(kernel: &'a Kernel, components: bool) -> Storage<'a> {
         let mut entries = FxHashMap::default();
         Statement::walk(&kernel.body, &mut |statement| {
             let (transfer, entry) = match statement {
@@ -47,7 +47,9 @@ impl<'a> Storage<'a> {
                 _ => return,
             };
             let known = entries.entry(transfer.space).or_insert(entry);
+            let widest = components && matches!(transfer.space, Space::Workgroup(_));
             *known = match (*known, entry) {
+                (Entry::Plain(a), Entry::Plain(b)) if widest => Entry::Plain(a.max(b)),
                 (Entry::Plain(a), Entry::Plain(b)) => Entry::Plain(a.min(b)),
                 (Entry::Plain(_), narrow) | (narrow, _) => narrow,
             };
@@ -106,7 +108,7 @@ impl<'a> Storage<'a> {
         let (lane, size) = (Ty::lane(dtype), dtype.size());
         let statement = |(at, place): (usize, &String)| match self.entries[&transfer.space] {
             Entry::Plain(bytes) => {
-                let each = bytes / lane.size();
+                let each = if bytes > transfer.bytes { 1 } else { bytes / lane.size() };
                 format!("{place} = {};\n", construct(lane, each, &lanes[at * each..][..each]))
             }
             Entry::Spread => {
@@ -134,7 +136,16 @@ impl<'a> Storage<'a> {
         let (array, first) = self.first(transfer, index);
         let shift = (bytes / size).ilog2();
         if transfer.bytes < bytes {
-            return vec![format!("{array}[({first} + {}) >> {shift}u]", transfer.offset)];
+            let (whole, rest) = (transfer.offset >> shift, transfer.offset & ((1 << shift) - 1));
+            let first = if rest == 0 { first } else { format!("({first} + {rest})") };
+            let place = format!("{array}[({first} >> {shift}u) + {whole}]");
+            let lane = Ty::lane(self.kernel.dtype(transfer.space)).size();
+            if bytes == lane {
+                return vec![place];
+            }
+            let start = if size == lane { first } else { format!("({first} * {size} / {lane})") };
+            let component = |at: usize| format!("{place}[({start} & {}) + {at}]", bytes / lane - 1);
+            return (0..self.kernel.lanes(transfer)).map(component).collect();
         }
         // The constant is added last, so that it can become the instruction's own offset.
         let base = if shift == 0 { first } else { format!("({first} >> {shift}u)") };

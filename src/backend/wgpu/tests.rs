@@ -1,0 +1,123 @@
+//! Runs chosen kernels on an adapter, against the CPU backend. The integration tests see only those that plans pick.
+
+use std::sync::Arc;
+
+use smallvec::smallvec;
+
+use super::{Wgpu, executable};
+use crate::backend::gpu::{self, Candidate};
+use crate::backend::{self, Backend, Binding, CompileOptions, Executable};
+use crate::program::{Access, Epilogue, Group, Input, Place, Program, Step};
+use crate::types::{Binary, DType, Layout, Precision, Reducer, Scalar, Strides, Unary};
+
+fn adapter() -> Option<Arc<Wgpu>> {
+    let required = std::env::var("EINFOLD_REQUIRE").is_ok_and(|list| list.contains("wgpu"));
+    let backend: Arc<dyn std::any::Any + Send + Sync> = match super::open(0) {
+        Ok(backend) => backend,
+        Err(error) if required => panic!("{error}"),
+        Err(_) => return None,
+    };
+    backend.downcast().ok()
+}
+
+/// Small whole numbers, with which every order of summation gives the same bits.
+fn whole_numbers(dtype: DType, count: usize, rng: &mut fastrand::Rng) -> Vec<u8> {
+    let parts = count * if dtype.is_complex() { 2 } else { 1 };
+    let part = |number: i8| match dtype.real() {
+        DType::Bool => vec![u8::from(number == 3)],
+        DType::F16 => half::f16::from(number).to_ne_bytes().into(),
+        DType::BF16 => half::bf16::from(number).to_ne_bytes().into(),
+        DType::F32 => f32::from(number).to_ne_bytes().into(),
+        DType::F64 => f64::from(number).to_ne_bytes().into(),
+        _ => i64::from(number).to_le_bytes()[..dtype.size()].into(),
+    };
+    (0..parts).flat_map(|_| part(rng.choice([-3, -2, -1, 1, 2, 3]).unwrap())).collect()
+}
+
+/// A contraction with one to three axes of each role, each tensor dense in an order of its own.
+fn contraction(dtype: DType, rng: &mut fastrand::Rng) -> Step {
+    let (mut extents, mut roles) = (Vec::new(), Vec::new());
+    for role in 0..4 {
+        let count = if role == 0 { rng.usize(0..2) } else { rng.usize(1..4) };
+        let pool: &[usize] =
+            [&[3, 8, 12][..], &[9, 16, 36, 67, 132], &[4, 7, 8, 11, 20], &[2, 3, 4, 8]][count * role.min(1)];
+        extents.extend((0..count).map(|_| rng.choice(pool).unwrap()));
+        roles.resize(extents.len(), role);
+    }
+    let mut access = |number: usize, lacks: usize| {
+        let mut axes: Vec<usize> = (0..extents.len()).filter(|&axis| roles[axis] != lacks).collect();
+        rng.shuffle(&mut axes);
+        let strides = Layout::dense(&extents, axes.into_iter()).unwrap().strides;
+        Access { place: Place::Argument(number), dtype, strides, aligned: true }
+    };
+    let plain = |access| Input { access, conjugate: false, unary: Unary::Identity, scale: None };
+    let mut step = Step {
+        inputs: smallvec![plain(access(0, 2)), plain(access(1, 1))],
+        output: access(2, 3),
+        extents: extents[..].into(),
+        kept: roles.iter().filter(|&&role| role != 3).count(),
+        joins: smallvec![Binary::Multiply],
+        reducer: Reducer::Sum,
+        compute: dtype.accumulator(),
+        precision: Precision::Full,
+        epilogue: Epilogue::default(),
+    };
+    match rng.usize(..6) {
+        0 if dtype != DType::Bool => {
+            step.epilogue = Epilogue { alpha: Some(0), addend: Some(plain(step.output.clone())), ..step.epilogue }
+        }
+        1 if dtype.is_complex() => step.inputs[0].conjugate = true,
+        1 if dtype != DType::Bool => (step.joins[0], step.reducer) = (Binary::Subtract, Reducer::Min),
+        2 if dtype != DType::Bool => step.inputs[1].scale = Some(0),
+        _ => {}
+    }
+    step.canonical(0)
+}
+
+/// The bytes of the last tensor after a run.
+fn result(backend: &dyn Backend, executable: &dyn Executable, tensors: &[Vec<u8>]) -> Vec<u8> {
+    let buffers: Vec<_> = tensors.iter().map(|bytes| backend.upload(bytes).unwrap()).collect();
+    let arguments: Vec<_> = buffers.iter().map(|buffer| Binding { memory: buffer.memory(), offset: 0 }).collect();
+    let mut bytes = tensors[tensors.len() - 1].clone();
+    // SAFETY: the tensors are new, and as large as the step's dense layouts.
+    unsafe {
+        executable.run(&arguments, &[Scalar::from(2)]).unwrap();
+        backend.download(buffers[buffers.len() - 1].memory(), 0, &mut bytes).unwrap();
+    }
+    bytes
+}
+
+fn on_cpu(program: &Program, tensors: &[Vec<u8>]) -> Vec<u8> {
+    let cpu = backend::cpu::open(Some(1));
+    let estimates = program.groups.iter().map(|group| cpu.estimate(group).unwrap()).collect();
+    let executable = cpu.compile(&Program { estimates, ..program.clone() }, CompileOptions::default()).unwrap();
+    result(cpu.as_ref(), executable.as_ref(), tensors)
+}
+
+#[test]
+fn tiles_of_every_dtype_and_shape_agree_with_the_cpu() {
+    let Some(wgpu) = adapter() else { return };
+    let cases = std::env::var("EINFOLD_TEST_CASES").map_or(30, |cases| cases.parse().unwrap());
+    let (mut tiled, mut split) = (0, 0);
+    for (seed, &dtype) in (0..cases).zip(DType::ALL.iter().rev().cycle()) {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let step =
+            std::iter::repeat_with(|| contraction(dtype, rng)).find(|step| step.outputs() * step.terms() < 1 << 22);
+        let group = Group::single(step.unwrap());
+        let mut tiles = gpu::candidates(&group, &wgpu.0.limits, 100);
+        tiles.retain(|candidate| candidate.family == "tile");
+        if tiles.is_empty() || wgpu.capabilities().unsupported.iter().any(|(lacked, _)| *lacked == dtype) {
+            continue;
+        }
+        let recipe = tiles.swap_remove(rng.usize(..tiles.len())).recipe();
+        (tiled, split) = (tiled + 1, split + recipe.launches.len() - 1);
+        let step = &group.steps[0];
+        let accesses = [&step.inputs[0].access, &step.inputs[1].access, &step.output];
+        let tensors = accesses.map(|access| whole_numbers(dtype, step.elements(access), rng));
+        let program = Program { groups: vec![group.clone()], ..Program::default() };
+        // The pieces of a program number their arguments in the same order.
+        let executable = executable::compile(&wgpu.0, &program, &|_| Some(recipe.clone())).unwrap();
+        assert!(result(wgpu.as_ref(), &executable, &tensors) == on_cpu(&program, &tensors), "seed {seed}: {step:?}");
+    }
+    assert!(tiled > cases / 2 && split > 0, "{tiled} tiled, {split} split");
+}
