@@ -22,9 +22,11 @@ pub(super) fn cached(limits: &Limits, bytes: f64) -> f64 {
     bytes / (1.6 * limits.bandwidth)
 }
 
-/// How much longer device memory takes in runs of `bytes` than in endless ones.
-pub(super) fn run_penalty(bytes: usize) -> f64 {
-    1.0 + 16.0 / bytes as f64
+/// How much longer device memory takes in runs of `bytes` than in endless ones. Runs that start inside a pair of
+/// sectors share it with a neighbour, and cost more.
+pub(super) fn run_penalty(bytes: usize, strides: &[isize], size: usize) -> f64 {
+    let ragged = strides.iter().map(|stride| stride.unsigned_abs() * size).any(|step| step > bytes && step % 64 != 0);
+    1.0 + if ragged { 56.0 } else { 16.0 } / bytes as f64
 }
 
 /// The cost of one point of the step's nest, in 32-bit instructions.

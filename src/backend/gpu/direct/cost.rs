@@ -39,13 +39,13 @@ pub(super) fn seconds(step: &Step, shape: &Shape, limits: &Limits) -> f64 {
         let requests = held / width as f64 * if is_input { items } else { 1.0 };
         let request = Pattern::new(warp.iter().copied(), strides, size, width * size);
         let footprint = Pattern::new(block.iter().copied(), strides, size, size);
-        cycles += requests * request.granules(128).max((width * size) as f64 / 8.0);
+        cycles += requests * (1.4 * request.granules(128)).max((width * size) as f64 / 4.0);
         instructions += requests * (3.0 + if size < 4 { width as f64 } else { 0.0 });
 
         let bytes = step.elements(access) as f64 * size as f64;
         let passes = kept.iter().chain(&reduced).rev().take_while(|digit| strides[digit.axis] == 0);
         let rereads: f64 = if is_input && bytes > CACHE_BYTES { passes.map(|d| d.count as f64).product() } else { 1.0 };
-        far += bytes * rereads * timing::run_penalty(footprint.pieces(32).1);
+        far += bytes * rereads * timing::run_penalty(footprint.pieces(32).1, strides, size);
         if is_output {
             let atomics = if !limits.narrow_stores && width * size < 4 { 8.0 } else { 1.0 };
             cached += warps / shape.across as f64 * requests * request.granules(32) * 32.0 * atomics;
@@ -83,5 +83,6 @@ pub(super) fn seconds(step: &Step, shape: &Shape, limits: &Limits) -> f64 {
         busy * instructions / 3.0,
         waiting,
     ];
-    limits.launch_seconds + timing::overlapped(&times) + merging
+    // Large tiles leave few warps to hide the latency of their own arithmetic.
+    limits.launch_seconds + timing::overlapped(&times) * (0.96 + registers / 2000.0) + merging
 }

@@ -92,7 +92,7 @@ fn bases(step: &Step, tensors: &[&Access], plain: bool) -> Vec<Tiling> {
         base.order.insert(1, axis);
         vectorise(&mut base, rival);
         let same_kind = (axis < step.kept) == (base.order[0] < step.kept);
-        for lanes in if same_kind { &[4, 8][..] } else { &[1] } {
+        for lanes in if same_kind { &[4, 8, 16][..] } else { &[1] } {
             base.splits[axis].lanes = (*lanes).min(step.extents[axis] / base.splits[axis].inner);
             bases.push(base.clone());
         }

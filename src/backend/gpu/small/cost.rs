@@ -7,9 +7,6 @@ use super::work::Work;
 use crate::backend::gpu::Limits;
 use crate::backend::gpu::timing::{self, CACHE_BYTES, LATENCY, WARP};
 
-/// What padding leaves of bank conflicts.
-const CONFLICTS: f64 = 1.25;
-
 pub(super) fn seconds(problem: &Problem, shape: &Shape, works: &[Work], limits: &Limits) -> f64 {
     let (patch, patches) = (&shape.patch.extents, shape.patch.count as f64);
     let mut accesses: f64 = works.iter().map(|work| work.accesses).sum();
@@ -23,7 +20,7 @@ pub(super) fn seconds(problem: &Problem, shape: &Shape, works: &[Work], limits: 
         let (once, run) =
             (problem.steps[slot.uses[0].0].elements(access) as f64 * size, problem.run_bytes(patch, slot));
         let all = patches * share * elements * size;
-        far += if once > CACHE_BYTES { 0.5 * (once + all) } else { once } * timing::run_penalty(run);
+        far += if once > CACHE_BYTES { 0.5 * (once + all) } else { once } * timing::run_penalty(run, &access.strides, access.dtype.size());
         let atomics = if slot.uses[0].1.is_none() && !limits.narrow_stores && sweep.width as f64 * size < 4.0 {
             8.0
         } else {
@@ -48,9 +45,9 @@ pub(super) fn seconds(problem: &Problem, shape: &Shape, works: &[Work], limits: 
     let times = [
         far / limits.bandwidth,
         timing::cached(limits, cached),
-        busy * accesses * CONFLICTS,
+        busy * accesses,
         busy * instructions / 3.0,
         waiting,
     ];
-    limits.launch_seconds + 1.05 * timing::overlapped(&times)
+    limits.launch_seconds + 0.94 * timing::overlapped(&times)
 }

@@ -20,7 +20,7 @@ use patch::{Patch, Problem};
 const LAUNCH_BOUND: f64 = 65536.0;
 /// The bytes of workgroup memory that a patch may take, and the threads that work on it.
 const BUDGETS: [(usize, usize); 5] =
-    [(6 << 10, 128), (12 << 10, 128), (24 << 10, 256), (36 << 10, 256), (72 << 10, 256)];
+    [(6 << 10, 128), (12 << 10, 128), (24 << 10, 256), (36 << 10, 256), (84 << 10, 256)];
 
 /// One way to run a group.
 struct Shape {
