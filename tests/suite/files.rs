@@ -95,7 +95,7 @@ fn truncated_and_damaged_files_are_refused() {
     refused(&folder, "flipped.npz", "checksum");
 }
 
-/// The program may map 100 MB in all, so these refusals allocate nothing like what the headers claim.
+/// The program may take 100 MB in all, so these refusals allocate nothing like what the headers claim.
 #[cfg(target_os = "linux")]
 #[test]
 fn hostile_headers_cost_little() {
@@ -120,8 +120,28 @@ fn hostile_headers_cost_little() {
     let folder = Folder::new();
     for (bytes, cause) in table {
         folder.write("hostile", bytes);
-        let output = folder.shell(r#"ulimit -v 100000; "$0" run --device cpu -- ... hostile"#);
+        let output = folder.shell(r#"ulimit -d 100000; "$0" run --device cpu -- ... hostile"#);
         let message = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.code() == Some(2) && message.contains("hostile") && message.contains(cause), "{message}");
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn hostile_json_costs_little() {
+    let network = |inputs: String| format!(r#"{{"inputs":[{inputs}[]],"output":[],"sizes":{{"0":1}}}}"#);
+    let table = [
+        (network("[],".repeat(5_000_000)), "500000 values"),
+        (network("[0],".repeat(100_000)), "100000 operands"),
+        (network(format!("[{}0],", "0,".repeat(400_000))), "limit is 1024"),
+        ("[".repeat(400_000), "recursion limit"),
+        (" ".repeat(33 << 20), "limit of 33554432 bytes"),
+    ];
+    let folder = Folder::new();
+    for (text, cause) in table {
+        folder.write("hostile.json", text);
+        let output = folder.shell(r#"ulimit -d 100000; "$0" plan hostile.json"#);
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(2) && message.contains(cause), "{cause}: {message}");
     }
 }

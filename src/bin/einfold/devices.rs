@@ -1,14 +1,19 @@
-//! `einfold devices`.
+//! `einfold devices`, and the device that the other commands use.
 
 use einfold::{DType, Device};
 
 use crate::failure::{Outcome, say};
 
+/// The device that `--device` names, or else the process's default.
+pub fn open(name: Option<&str>) -> Outcome<Device> {
+    Ok(name.map_or_else(Device::get_default, str::parse)?)
+}
+
 pub fn main() -> Outcome {
     describe(&Device::cpu())?;
-    for (backend, open) in [("cuda", Device::cuda as fn(usize) -> _), ("wgpu", Device::wgpu)] {
-        match open(0) {
-            Ok(_) => (0..).map_while(|index| open(index).ok()).try_for_each(|device| describe(&device))?,
+    for (backend, nth) in [("cuda", Device::cuda as fn(usize) -> _), ("wgpu", Device::wgpu)] {
+        match nth(0) {
+            Ok(_) => (0..).map_while(|index| nth(index).ok()).try_for_each(|device| describe(&device))?,
             Err(error) => say(format_args!("{backend:<8}none: {error}"))?,
         }
     }

@@ -46,6 +46,7 @@ impl Network {
             extent.ok_or_else(|| lacks(&format!("a whole number in \"sizes\" for label {label:?}")))
         };
         let shapes = inputs.iter().map(|term| term.iter().map(extent).collect()).collect::<Outcome<_>>()?;
+        drop(json);
 
         // Integers keep their values where they can, so that messages name them as the file does.
         let integer = |label: &String| label.parse::<i64>().ok().filter(|number| number.to_string() == *label);

@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use einfold::{DType, Device, Einsum, Label, Order, TensorDesc};
+use einfold::{DType, Einsum, Label, Order, TensorDesc};
 use serde_json::{Value, json};
 
 use crate::failure::{Failure, Outcome, say};
 use crate::network::{self, Network};
 use crate::values::{self, Shape};
-use crate::{files, planner};
+use crate::{devices, files, planner};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,7 +54,7 @@ pub fn main(args: &Args) -> Outcome {
     [&args.save, &args.svg].into_iter().flatten().try_for_each(|path| files::check_writable(path))?;
 
     let for_device = args.planner.memory_limit.is_some() || args.planner.min_slices.is_some() || network.is_none();
-    let device = args.device.as_deref().or(for_device.then_some("auto")).map(str::parse::<Device>).transpose()?;
+    let device = (for_device || args.device.is_some()).then(|| devices::open(args.device.as_deref())).transpose()?;
     let start = Instant::now();
     let descs = || shapes.iter().map(|shape| TensorDesc::new(shape, args.dtype)).collect::<Result<Vec<_>, _>>();
     let plan = device.map(|device| einsum.plan(&descs()?, &device)).transpose()?;

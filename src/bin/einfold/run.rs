@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use einfold::{Device, Einsum, Operand, Precision, Semiring, Tensor, TensorDesc};
+use einfold::{Einsum, Operand, Precision, Semiring, Tensor, TensorDesc};
 
 use crate::failure::{Outcome, note, say};
-use crate::{files, planner, show};
+use crate::{devices, files, planner, show};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,7 +49,7 @@ pub fn main(args: &Args) -> Outcome {
     let operands: Vec<Tensor> = args.operands.iter().map(|path| files::read_tensor(path)).collect::<Outcome<_>>()?;
     let descs: Vec<TensorDesc> = operands.iter().map(Tensor::desc).collect();
 
-    let device = args.device.as_deref().map_or_else(Device::get_default, str::parse)?;
+    let device = devices::open(args.device.as_deref())?;
     let plan = einsum.plan(&descs, &device)?;
     if let Some(path) = &args.output {
         files::check_destination(path, plan.output_desc().dtype())?;

@@ -10,7 +10,7 @@ use std::time::Instant;
 use einfold::{DType, Device, Einsum, Operand, Plan, Precision, Tensor, TensorDesc};
 
 use crate::failure::{Failure, Outcome, note, say};
-use crate::{files, values};
+use crate::{devices, files, values};
 use operands::Normals;
 
 #[derive(clap::Args)]
@@ -18,9 +18,9 @@ pub struct Args {
     /// A JSON list of cases, each with "id", "expr", "shapes" and "dtype"
     #[arg(value_name = "SUITE.json")]
     suite: PathBuf,
-    /// auto, cpu, cuda[:N] or wgpu[:N]
-    #[arg(long, default_value = "auto")]
-    device: String,
+    /// auto, cpu, cuda[:N] or wgpu[:N]; unless given, EINFOLD_DEVICE or else auto
+    #[arg(long)]
+    device: Option<String>,
     /// Print one JSON object a case instead of a table
     #[arg(long)]
     json: bool,
@@ -65,7 +65,7 @@ struct Row<'a> {
 
 pub fn main(args: &Args) -> Outcome {
     let cases = read_suite(args)?;
-    let device: Device = args.device.parse()?;
+    let device = devices::open(args.device.as_deref())?;
     let width = cases.iter().map(|case| case.id.chars().count()).max().unwrap_or(0).clamp(4, 60);
     if !args.json {
         say(format_args!("{device}: {}", device.description()))?;

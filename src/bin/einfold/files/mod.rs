@@ -17,7 +17,9 @@ use einfold::{DType, Tensor};
 use crate::failure::{Failure, Outcome};
 
 /// The most bytes of a JSON file.
-const JSON_BYTES: u64 = 64 << 20;
+const JSON_BYTES: u64 = 32 << 20;
+/// The most commas and opening brackets in one. Each stands for a value, which takes far more memory than text.
+const JSON_VALUES: usize = 500_000;
 
 /// Reads `FILE`, or the member `NAME` of `FILE:NAME`, to the CPU.
 pub fn read_tensor(argument: &Path) -> Outcome<Tensor> {
@@ -128,7 +130,11 @@ pub fn read_text(path: &Path) -> Outcome<String> {
             [0xEF, 0xBB, 0xBF, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
             _ => String::from_utf8(bytes).ok(),
         };
-        text.ok_or_else(|| Failure::bad_input("it is not text in UTF-8 or UTF-16"))
+        let text = text.ok_or_else(|| Failure::bad_input("it is not text in UTF-8 or UTF-16"))?;
+        if text.bytes().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > JSON_VALUES {
+            return Err(Failure::bad_input(format!("it has more than the limit of {JSON_VALUES} values")));
+        }
+        Ok(text)
     };
     read().map_err(|failure| failure.about(path.display()))
 }
