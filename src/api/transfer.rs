@@ -55,8 +55,8 @@ impl Tensor {
         let size = self.dtype().size();
         let (start, bytes) = ((self.offset() - before) * size, span * size);
         let buffer = match self.storage.buffer.memory() {
-            // SAFETY: the span lies inside the storage, which is written in full and not written now.
             Memory::Host(base) => {
+                // SAFETY: the span lies inside the storage, which is written in full and not written now.
                 device.backend().upload(unsafe { std::slice::from_raw_parts(base.add(start), bytes) })
             }
             Memory::Device(_) => device.backend().upload(&self.download::<u8>(start, bytes)?),
