@@ -20,7 +20,8 @@ pub(super) fn seconds(problem: &Problem, shape: &Shape, works: &[Work], limits: 
         let (once, run) =
             (problem.steps[slot.uses[0].0].elements(access) as f64 * size, problem.run_bytes(patch, slot));
         let all = patches * share * elements * size;
-        far += if once > CACHE_BYTES { 0.5 * (once + all) } else { once } * timing::run_penalty(run, &access.strides, access.dtype.size());
+        far += if once > CACHE_BYTES { 0.5 * (once + all) } else { once }
+            * timing::run_penalty(run, &access.strides, access.dtype.size());
         let atomics = if slot.uses[0].1.is_none() && !limits.narrow_stores && sweep.width as f64 * size < 4.0 {
             8.0
         } else {
@@ -42,12 +43,7 @@ pub(super) fn seconds(problem: &Problem, shape: &Shape, works: &[Work], limits: 
     let serial = 4.0 * chain * timing::cycles(limits, 1.0);
     let waiting = waves * if shape.rounds > 1 { timing::overlapped(&[LATENCY, serial]) } else { LATENCY + serial };
     let busy = timing::cycles(limits, patches);
-    let times = [
-        far / limits.bandwidth,
-        timing::cached(limits, cached),
-        busy * accesses,
-        busy * instructions / 3.0,
-        waiting,
-    ];
+    let times =
+        [far / limits.bandwidth, timing::cached(limits, cached), busy * accesses, busy * instructions / 3.0, waiting];
     limits.launch_seconds + 0.94 * timing::overlapped(&times)
 }

@@ -111,7 +111,7 @@ fn price(problem: &Problem<'_>, shape: Shape, limits: &Limits) -> Option<(f64, S
         let bytes = step.elements(access) as f64 * access.dtype.size() as f64;
         let run = granules(mover.bits().iter().copied(), 32) / granules(mover.bits().iter().copied(), 256) * 32.0;
         let passes = if bytes / tiles[BATCH] > CACHE_BYTES { (tiles[COLUMNS - input] / 16.0).max(1.0) } else { 1.0 };
-        far += bytes * passes * timing::run_penalty(run as usize);
+        far += bytes * passes * timing::run_penalty(run as usize, &access.strides, access.dtype.size());
     }
 
     // The same for the stores of one tile.
