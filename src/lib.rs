@@ -29,7 +29,6 @@
 //!
 //! The backends are the features `cuda` and `wgpu`. Both are on by default, and neither needs a GPU or a toolkit to
 //! build. The manual is in the package's `docs` folder.
-#![allow(dead_code, unused_imports)]
 
 mod api;
 mod backend;
