@@ -1,12 +1,16 @@
 """Contractions that PyTorch can differentiate."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from . import _libraries, _notation, _running
-from ._options import Options
+from . import _libraries, _native, _notation, _planning, _running
+from ._options import DEFAULT, Options
+
+# From this many operands on, sharing intermediates between the gradients saves more than their copies cost.
+_MANY = 4
 
 
 def contract(expression: str, operands: Sequence[Any], options: Options) -> Any:
@@ -25,15 +29,16 @@ class _Contract(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Any) -> tuple[Any, ...]:
         operands = ctx.saved_tensors
-        terms, output = _notation.spelled_out(ctx.expression, [operand.ndim for operand in operands])
-        # An order for the result is none for a gradient.
-        options = Options(tf32=ctx.options.tf32, max_bytes=ctx.options.max_bytes, max_elements=ctx.options.max_elements)
-        wanted = enumerate(ctx.needs_input_grad[2:])
-        return (
-            None,
-            None,
-            *(_gradient(i, terms, output, operands, cotangent, options) if on else None for i, on in wanted),
-        )
+        wanted = tuple(index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed)
+        library = _libraries.Torch(cotangent)
+        if len(operands) >= _MANY and not library.tracks([*operands, cotangent]):
+            gradients = _together(library, ctx.expression, wanted, operands, cotangent, ctx.options)
+        else:
+            terms, output = _notation.spelled_out(ctx.expression, [operand.ndim for operand in operands])
+            # An order for the result is none for a gradient.
+            options = ctx.options._replace(strict=False, path=None, search=None, saved=None, planner=None)
+            gradients = [_gradient(index, terms, output, operands, cotangent, options) for index in wanted]
+        return None, None, *map(dict(zip(wanted, gradients, strict=True)).get, range(len(operands)))
 
     @staticmethod
     def jvp(ctx: Any, _expression: None, _options: None, *tangents: Any) -> Any:
@@ -41,6 +46,28 @@ class _Contract(torch.autograd.Function):
         varied = [[*operands[:i], x, *operands[i + 1 :]] for i, x in enumerate(tangents) if x is not None]
         parts = [contract(ctx.expression, factors, ctx.options) for factors in varied]
         return sum(parts[1:], parts[0])
+
+
+_planned = functools.lru_cache(maxsize=256)(_native.Plan.gradients)
+
+
+def _together(
+    library: _libraries.Library,
+    expression: str,
+    wanted: tuple[int, ...],
+    operands: Sequence[Any],
+    cotangent: Any,
+    options: Options,
+) -> list[Any]:
+    """The gradients from one pass over the tree, copied into PyTorch's own memory."""
+    lent = tuple(map(library.lend, operands))
+    plan = _planning.cached(expression, _native.Signature(lent), "C", library.device, options)
+    gradients = []
+    for tensor in _planned(plan, wanted).run((*lent, library.lend(cotangent))):
+        copy = _planning.cached("...", _native.Signature((tensor,)), "C", library.device, DEFAULT)
+        gradients.append(library.empty(copy.shape, copy.dtype))
+        copy.run_into((tensor,), library.lend(gradients[-1]))
+    return gradients
 
 
 def _gradient(

@@ -7,6 +7,7 @@ mod cuda;
 mod device;
 mod dlpack;
 mod error;
+mod gradient;
 mod interrupt;
 mod order;
 mod plan;
@@ -20,7 +21,7 @@ mod native {
     const __version__: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     use crate::{
-        device::Device, error::PathError, order::draw, order::find_path, plan::Plan, plan::check, signature::Signature,
-        tensor::Tensor,
+        device::Device, error::PathError, gradient::Gradients, order::draw, order::find_path, plan::Plan, plan::check,
+        signature::Signature, tensor::Tensor,
     };
 }

@@ -1,6 +1,6 @@
 //! Planning and running.
 
-use einfold::{Einsum, Error, Operand, ResultLayout, TensorDesc, View, ViewMut};
+use einfold::{Einsum, Error, ResultLayout, TensorDesc, View, ViewMut};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -8,9 +8,10 @@ use smallvec::SmallVec;
 
 use crate::device::Device;
 use crate::error::OrRaise;
+use crate::gradient::Gradients;
 use crate::order::Options;
 use crate::signature::Signature;
-use crate::tensor::{self, Lent, Tensor};
+use crate::tensor::{self, Lent, Tensor, Views, as_operands, lend};
 use crate::{arrays, interrupt};
 
 /// Results from this many bytes on come from the engine's pool, whose pages are already mapped.
@@ -19,8 +20,6 @@ const POOLED_BYTES: usize = 128 << 10;
 const BRIEF_SECONDS: f64 = 5e-6;
 /// A longer run watches for Ctrl-C, and so waits for a GPU.
 const LONG_SECONDS: f64 = 0.2;
-
-type Views<'a> = SmallVec<[View<'a>; 3]>;
 
 /// `"C"`, `"F"`, `"K"`, or the signature of the output.
 #[derive(FromPyObject)]
@@ -117,6 +116,10 @@ impl Plan {
         self.write(out.py(), &views, &mut unsafe { Lent::new(out)?.sink() }?)
     }
 
+    fn gradients(&self, py: Python<'_>, operands: Vec<usize>) -> PyResult<Gradients> {
+        py.detach(|| self.plan.gradient(&operands)).or_raise().map(Gradients)
+    }
+
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, self.output.shape())
@@ -193,17 +196,4 @@ fn fitted(
         }
         outcome => outcome,
     }
-}
-
-#[inline]
-fn lend<'a>(objects: &'a [Bound<'_, PyAny>], views: &mut Views<'a>) -> PyResult<()> {
-    for object in objects {
-        views.push(Lent::new(object)?.source()?);
-    }
-    Ok(())
-}
-
-#[inline]
-fn as_operands<'a>(views: &'a [View<'_>]) -> SmallVec<[&'a dyn Operand; 4]> {
-    views.iter().map(|view| view as &dyn Operand).collect()
 }

@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::ptr;
 
-use einfold::{TensorDesc, View, ViewMut};
+use einfold::{Operand, TensorDesc, View, ViewMut};
 use numpy::PyUntypedArray;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
+use smallvec::SmallVec;
 
 use crate::device::Device;
 use crate::error::OrRaise;
@@ -43,7 +44,7 @@ impl Tensor {
     #[staticmethod]
     fn copy_of(operand: &Bound<'_, PyAny>, device: &Device) -> PyResult<Tensor> {
         let view = Lent::new(operand)?.source()?;
-        operand.py().detach(|| view.to(&device.0)).or_raise().map(|tensor| Tensor(Held::Own(tensor)))
+        operand.py().detach(|| view.to(&device.0)).or_raise().map(Tensor::from)
     }
 
     /// Whether the bytes that `out` spans meet those of no operand.
@@ -54,6 +55,12 @@ impl Tensor {
             let bytes = Lent::new(&operand)?.bytes();
             Ok(separate && out.start.max(bytes.start) >= out.end.min(bytes.end))
         })
+    }
+}
+
+impl From<einfold::Tensor> for Tensor {
+    fn from(tensor: einfold::Tensor) -> Tensor {
+        Tensor(Held::Own(tensor))
     }
 }
 
@@ -153,4 +160,19 @@ impl<'a> Lent<'a> {
         }
         bytes
     }
+}
+
+pub type Views<'a> = SmallVec<[View<'a>; 3]>;
+
+#[inline]
+pub fn lend<'a>(objects: &'a [Bound<'_, PyAny>], views: &mut Views<'a>) -> PyResult<()> {
+    for object in objects {
+        views.push(Lent::new(object)?.source()?);
+    }
+    Ok(())
+}
+
+#[inline]
+pub fn as_operands<'a>(views: &'a [View<'_>]) -> SmallVec<[&'a dyn Operand; 4]> {
+    views.iter().map(|view| view as &dyn Operand).collect()
 }

@@ -12,6 +12,7 @@ einsum = pytest.importorskip("einfold.torch").einsum
 CASES: dict[str, list[tuple[int, ...]]] = {
     "ij,jk->ik": [(2, 3), (3, 4)],
     "ij,jk,kl,l": [(2, 3), (3, 4), (4, 2), (2,)],
+    "iij,jk,kl,lm,,n->n": [(2, 2, 3), (3, 1), (2, 2), (2, 3), (), (2,)],
     "ii->i": [(3, 3)],
     "iji,j->": [(3, 2, 3), (2,)],
     "ij,k->j": [(2, 3), (4,)],
@@ -44,6 +45,7 @@ def test_mixed_dtypes_and_operands_that_need_no_gradient(device: str) -> None:
     real = torch.randn(3, 4, dtype=torch.float64, device=device, requires_grad=True)
     fixed = torch.randn(4, 4, dtype=torch.complex128, device=device)
     assert torch.autograd.gradcheck(lambda x: einfold.einsum("ij,jk,lk", x, fixed, x), [real])
+    assert torch.autograd.gradcheck(lambda x: einfold.contract("ij,jk,kl,ml", x, fixed, fixed.mH, x), [real])
 
 
 def test_lazy_conjugates_and_negations(device: str) -> None:
