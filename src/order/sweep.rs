@@ -33,10 +33,10 @@ fn distances(graph: &Graph, holders: &[Term], source: usize) -> (Vec<f64>, usize
 /// A position for each tensor along a long axis of the network. Smoothing turns the difference of the distances from
 /// two ends towards the Fiedler vector.
 fn axis(graph: &Graph, holders: &[Term], smoothing: usize, rng: &mut Rng) -> Vec<f64> {
-    let (mut near, mut end) = distances(graph, holders, rng.usize(..graph.len()));
-    if rng.bool() {
-        (near, end) = distances(graph, holders, end);
-    }
+    let [start, other] = [0; 2].map(|_| distances(graph, holders, rng.usize(..graph.len())).1);
+    let (near, opposite) = distances(graph, holders, start);
+    // Two neighbouring corners of a lattice give one of its axes, where opposite ones give a diagonal.
+    let end = if other == start || rng.u8(..4) == 0 { opposite } else { other };
     let mut position: Vec<f64> = near.iter().zip(distances(graph, holders, end).0).map(|(a, b)| a - b).collect();
     let mut middles = vec![0.0; graph.edges.len()];
     for _ in 0..smoothing {

@@ -43,7 +43,7 @@ impl Fitter<'_> {
     /// Slices further until the order is accepted; with an objective, the order may change too. The inner error is the
     /// least memory that any slicing on the way needed.
     pub fn shrink(&self, mut priced: Priced, reorder: Option<Objective>) -> Result<Result<(Tree, Body), usize>> {
-        let mut needed = usize::MAX;
+        let (mut needed, mut fitted) = (usize::MAX, None);
         loop {
             let (tree, body) = priced;
             let peak = body.as_ref().map_or(usize::MAX, Body::peak);
@@ -54,10 +54,11 @@ impl Fitter<'_> {
                 Some(body) if body.workspace() > peak / 2 => self.halve(&tree, false),
                 _ => self.cap_results(&tree, body.as_ref(), reorder).or_else(|| self.halve(&tree, true)),
             };
+            // Having fewer slices than were wished for is no failure.
+            fitted = body.filter(|_| peak <= self.limit).map(|body| (tree, body)).or(fitted);
             match next.filter(|next| self.network.slices(next) < 63.0) {
                 Some(next) => priced = self.price(next)?,
-                // Having fewer slices than were wished for is no failure.
-                None => return Ok(body.filter(|_| peak <= self.limit).map(|body| (tree, body)).ok_or(needed)),
+                None => return Ok(fitted.ok_or(needed)),
             }
         }
     }

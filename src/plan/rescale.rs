@@ -34,7 +34,7 @@ impl Scale {
 
 /// Checks that `spec` is linear in each operand, and has an exponent to take out.
 pub(super) fn check(spec: &Contraction) -> Result<()> {
-    if !spec.compute.is_float() {
+    if !spec.compute.real().is_float() {
         return Err(Error::UnsupportedDType { dtype: spec.compute, reason: "only floats can be rescaled".into() });
     }
     let plain = spec.inputs.iter().chain([&spec.output]).all(|factor| factor.unary == Unary::Identity);

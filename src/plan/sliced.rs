@@ -94,7 +94,7 @@ impl Sliced {
 
     pub fn stages(&self) -> impl Iterator<Item = &Stage> {
         let sums = self.sums.iter().flat_map(|sums| &sums.stages);
-        self.prelude.iter().chain(&self.store).chain(&self.add).chain(sums).chain([&self.clear])
+        self.prelude.iter().chain(&self.store).chain(&self.add).chain(sums)
     }
 
     /// The bytes that are kept through a run.
@@ -170,11 +170,14 @@ impl Run<'_> {
         arguments
     }
 
-    /// Fills `output` with the sum of no terms.
+    /// Fills `output` with the sum of no terms, unless every slice writes all of it.
     ///
     /// # Safety
     /// `output` is on the device, matches the descriptor, and nothing else uses it.
     pub unsafe fn clear(&mut self, output: Binding<'_>) -> Result<()> {
+        if self.sliced.grid.terms == self.sliced.grid.count {
+            return Ok(());
+        }
         // SAFETY: the caller's promises.
         unsafe { self.sliced.clear.run(&self.arguments(output), Ending::Store, &[]) }
     }

@@ -44,7 +44,7 @@ impl Sums {
         backend: &Arc<dyn Backend>,
     ) -> Result<Option<Sums>> {
         let result = &graph.values[last.output];
-        let levels = if last.compute.is_float() { (terms.max(2) - 1).ilog(RUN) as usize + 1 } else { 1 };
+        let levels = if last.compute.real().is_float() { (terms.max(2) - 1).ilog(RUN) as usize + 1 } else { 1 };
         let method = if last.reducer == Reducer::Sum { Method::Levels(levels) } else { Method::Alternate };
         if terms == 1 || (method == Method::Levels(1) && result.dtype == last.compute && last.unary == Unary::Identity)
         {

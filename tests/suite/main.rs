@@ -17,5 +17,10 @@ mod files;
 mod grammar;
 #[cfg(all(feature = "cli", unix))]
 mod manual;
+mod jobs;
+#[cfg(feature = "cli")]
+mod networks;
+mod orders;
 mod properties;
 mod reliability;
+mod slicing;

@@ -4,6 +4,7 @@ mod bench;
 mod devices;
 mod failure;
 mod files;
+mod job;
 mod network;
 mod plan;
 mod planner;

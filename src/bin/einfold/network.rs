@@ -1,9 +1,9 @@
 //! Network files: `{"inputs": [[0, 1], [1, 2]], "output": [0, 2], "sizes": {"0": 4, "1": 5, "2": 6}}`.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use einfold::Einsum;
+use einfold::{Einsum, Tensor};
 use serde_json::Value;
 
 use crate::failure::{Failure, Outcome};
@@ -19,7 +19,7 @@ pub struct Network {
     names: HashMap<i64, String>,
 }
 
-/// Whether `argument` names a network file, and is not an expression. No expression has a digit, a slash or one dot.
+/// Whether `argument` names a network file, and is not an expression.
 pub fn is_file(argument: &str) -> bool {
     let ends = Path::new(argument).extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
     (ends && !argument.contains("...")) || (Path::new(argument).exists() && Einsum::parse(argument).is_err())
@@ -62,6 +62,21 @@ impl Network {
         let (terms, output) = (inputs.iter().map(numbered).collect::<Outcome<Vec<_>>>()?, numbered(&output)?);
         let names = numbers.iter().filter(|_| !integers).map(|(&name, &number)| (number, name.clone())).collect();
         Ok(Network { einsum: Einsum::from_labels(&terms, Some(&output))?, inputs: terms, output, shapes, names })
+    }
+
+    /// Reads the tensors from a file each, or from one archive, and checks their shapes.
+    pub fn read_tensors(&self, paths: &[PathBuf]) -> Outcome<Vec<Tensor>> {
+        let tensors = match paths {
+            [archive] if self.inputs.len() > 1 => files::read_numbered(archive, self.inputs.len())?,
+            _ => paths.iter().map(|path| files::read_tensor(path)).collect::<Outcome<_>>()?,
+        };
+        match tensors.iter().zip(&self.shapes).enumerate().find(|(_, (tensor, shape))| tensor.shape() != *shape) {
+            Some((number, (tensor, shape))) => Err(Failure::bad_input(format!(
+                "tensor {number} has shape {:?}, but the network gives it {shape:?}",
+                tensor.shape()
+            ))),
+            None => Ok(tensors),
+        }
     }
 
     /// A label as the file wrote it.

@@ -1,15 +1,17 @@
 //! `einfold run`: files in, one contraction, a file or a printed tensor out.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use einfold::{Einsum, Operand, Precision, Semiring, Tensor, TensorDesc};
+use einfold::{Device, Einsum, Precision, Semiring, Tensor, TensorDesc};
 
 use crate::failure::{Outcome, note, say};
-use crate::{devices, files, planner, show};
+use crate::network::{self, Network};
+use crate::{devices, files, job, planner, show};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// auto, cpu, cuda[:N] or wgpu[:N]; unless given, EINFOLD_DEVICE or else auto
+    /// auto, cpu, cuda[:N] or wgpu[:N]; or several, with commas between, to share the slices among them. Unless given,
+    /// EINFOLD_DEVICE or else auto
     #[arg(long)]
     device: Option<String>,
     /// What stands for the sum and the product: max-plus, min-plus, max-times or log-sum-exp
@@ -27,12 +29,15 @@ pub struct Args {
     /// Write the result to this .npy or .safetensors file, whole or not at all, instead of printing it
     #[arg(short, long, value_name = "OUT.npy")]
     output: Option<PathBuf>,
-    /// An einsum expression, such as 'ij,jk->ik'; quote it, or the shell takes the `>`
-    #[arg(value_name = "EXPR")]
+    /// An einsum expression, such as 'ij,jk->ik'; quote it, or the shell takes the `>`. Or a network file
+    #[arg(value_name = "EXPR|NETWORK.json")]
     expression: String,
-    /// One for each term: a .npy, .npz or .safetensors file, or FILE:NAME for one member of an archive
+    /// One for each term: a .npy, .npz or .safetensors file, or FILE:NAME for one member of an archive. A network also
+    /// takes one archive whose members are named 0, 1, ... or arr_0, arr_1, ...
     #[arg(value_name = "FILE")]
     operands: Vec<PathBuf>,
+    #[command(flatten)]
+    job: job::Flags,
     #[command(flatten)]
     planner: planner::Flags,
 }
@@ -44,13 +49,21 @@ fn semiring(name: &str) -> Result<Semiring, String> {
 
 pub fn main(args: &Args) -> Outcome {
     let precision = if args.tf32 { Precision::Tf32 } else { Precision::Full };
-    let einsum = Einsum::parse(&args.expression)?.strict(args.strict).precision(precision).semiring(args.semiring);
-    let einsum = args.planner.apply(einsum)?;
-    let operands: Vec<Tensor> = args.operands.iter().map(|path| files::read_tensor(path)).collect::<Outcome<_>>()?;
+    let network = network::is_file(&args.expression).then(|| Network::read(Path::new(&args.expression))).transpose()?;
+    let einsum =
+        network.as_ref().map_or_else(|| Einsum::parse(&args.expression), |network| Ok(network.einsum.clone()))?;
+    let einsum = args.planner.apply(einsum.strict(args.strict).precision(precision).semiring(args.semiring))?;
+    let operands: Vec<Tensor> = match &network {
+        Some(network) => network.read_tensors(&args.operands)?,
+        None => args.operands.iter().map(|path| files::read_tensor(path)).collect::<Outcome<_>>()?,
+    };
     let descs: Vec<TensorDesc> = operands.iter().map(Tensor::desc).collect();
 
-    let device = devices::open(args.device.as_deref())?;
-    let plan = einsum.plan(&descs, &device)?;
+    let devices: Vec<Device> = match &args.device {
+        Some(names) => names.split(',').map(|name| devices::open(Some(name.trim()))).collect::<Result<_, _>>()?,
+        None => vec![devices::open(None)?],
+    };
+    let plan = args.job.plan(einsum, &args.planner, &descs, &devices)?;
     if let Some(path) = &args.output {
         files::check_destination(path, plan.output_desc().dtype())?;
     }
@@ -58,11 +71,13 @@ pub fn main(args: &Args) -> Outcome {
         note(&plan);
     }
 
-    let operands: Vec<Tensor> = operands.into_iter().map(|operand| operand.to(&device)).collect::<Result<_, _>>()?;
-    let result = plan.run(&operands.iter().map(|operand| operand as &dyn Operand).collect::<Vec<_>>())?;
+    let operands: Vec<Tensor> =
+        operands.into_iter().map(|operand| operand.to(plan.device())).collect::<Result<_, _>>()?;
+    let (result, exponent) = args.job.run(&plan, &operands, &devices)?;
     drop(operands);
     match &args.output {
-        Some(path) => files::write_tensor(path, &result),
-        None => say(show::tensor(&result)?),
+        Some(path) => files::write_tensor(path, &result)?,
+        None => say(show::tensor(&result)?)?,
     }
+    exponent.map_or(Ok(()), |exponent| say(format_args!("* 2^{exponent}")))
 }

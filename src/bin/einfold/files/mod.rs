@@ -7,6 +7,7 @@ mod npy;
 mod npz;
 mod safetensors;
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -24,17 +25,53 @@ const JSON_VALUES: usize = 500_000;
 /// Reads `FILE`, or the member `NAME` of `FILE:NAME`, to the CPU.
 pub fn read_tensor(argument: &Path) -> Outcome<Tensor> {
     let (path, member) = split_member(argument);
+    read_members(&path, Wanted::One(member)).map(|mut tensors| tensors.swap_remove(0))
+}
+
+/// Reads the members `0`, `1`, ... of an archive, or `arr_0`, `arr_1`, ... as `numpy.savez` names them.
+pub fn read_numbered(path: &Path, count: usize) -> Outcome<Vec<Tensor>> {
+    read_members(path, Wanted::Numbered(count))
+}
+
+/// Which members of a file to read.
+#[derive(Clone, Copy)]
+pub enum Wanted<'a> {
+    /// The one of this name, or the only one.
+    One(Option<&'a str>),
+    Numbered(usize),
+}
+
+impl Wanted<'_> {
+    /// Calls `read` with the position in `names` of each wanted member.
+    fn read_each(self, names: &[String], read: &mut dyn FnMut(usize) -> Outcome<Tensor>) -> Outcome<Vec<Tensor>> {
+        let chosen = match self {
+            Wanted::One(name) => vec![choose_member(names, name)?],
+            Wanted::Numbered(count) => {
+                let numbers = names.iter().map(|name| name.strip_prefix("arr_").unwrap_or(name));
+                let positions: HashMap<&str, usize> = numbers.zip(0..).collect();
+                let find = |name: String| {
+                    positions.get(&*name).map_or_else(|| choose_member(names, Some(&name)), |&at| Ok(at))
+                };
+                (0..count).map(|number| find(number.to_string())).collect::<Outcome<_>>()?
+            }
+        };
+        let named = |at: usize| read(at).map_err(|failure| failure.about(format_args!("member {:?}", names[at])));
+        chosen.into_iter().map(named).collect()
+    }
+}
+
+fn read_members(path: &Path, wanted: Wanted) -> Outcome<Vec<Tensor>> {
     let read = || {
-        let mut file = File::open(&path).map_err(unreadable)?;
+        let mut file = File::open(path).map_err(unreadable)?;
         if file.metadata().map_err(unreadable)?.is_file() {
-            return decode(BufReader::new(file), member);
+            return decode(BufReader::new(file), wanted);
         }
         // A pipe has no length and cannot seek. Its first bytes are checked before the rest is waited for.
         let mut bytes = Vec::new();
         file.by_ref().take(9).read_to_end(&mut bytes).map_err(unreadable)?;
         Format::of(&bytes)?;
         file.read_to_end(&mut bytes).map_err(unreadable)?;
-        decode(Cursor::new(bytes), member)
+        decode(Cursor::new(bytes), wanted)
     };
     read().map_err(|failure| failure.about(path.display()))
 }
@@ -72,17 +109,20 @@ impl Format {
     }
 }
 
-/// Reads a tensor from the whole of `source`.
-pub fn decode(mut source: impl Read + Seek, member: Option<&str>) -> Outcome<Tensor> {
+/// Reads tensors from the whole of `source`.
+pub fn decode(mut source: impl Read + Seek, wanted: Wanted) -> Outcome<Vec<Tensor>> {
     let mut start = Vec::new();
     source.by_ref().take(9).read_to_end(&mut start).map_err(unreadable)?;
     let length = source.seek(SeekFrom::End(0)).map_err(unreadable)?;
     source.rewind().map_err(unreadable)?;
-    match (Format::of(&start)?, member) {
-        (Format::Npy, None) => npy::read(&mut source, length),
-        (Format::Npy, Some(name)) => Err(Failure::bad_input(format!("a .npy file has no members; drop `:{name}`"))),
-        (Format::Npz, _) => npz::read(source, length, member),
-        (Format::Safetensors, _) => safetensors::read(source, length, member),
+    match (Format::of(&start)?, wanted) {
+        (Format::Npy, Wanted::One(None)) => npy::read(&mut source, length).map(|tensor| vec![tensor]),
+        (Format::Npy, Wanted::Numbered(count)) => Err(Failure::bad_input(format!("it holds one array, not {count}"))),
+        (Format::Npy, Wanted::One(Some(name))) => {
+            Err(Failure::bad_input(format!("a .npy file has no members; drop `:{name}`")))
+        }
+        (Format::Npz, _) => npz::read(source, length, wanted),
+        (Format::Safetensors, _) => safetensors::read(source, length, wanted),
     }
 }
 

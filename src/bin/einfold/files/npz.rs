@@ -6,14 +6,14 @@ use einfold::Tensor;
 use zip::result::ZipError;
 use zip::{CompressionMethod, ZipArchive};
 
-use super::{choose_member, npy, unreadable};
+use super::{Wanted, npy, unreadable};
 use crate::failure::{Failure, Outcome};
 
 /// Deflate cannot make more bytes than this of one.
 const MOST_INFLATION: u64 = 1032;
 
-/// Reads one array of the archive in `source`, which has `length` bytes.
-pub fn read(source: impl Read + Seek, length: u64, member: Option<&str>) -> Outcome<Tensor> {
+/// Reads arrays of the archive in `source`, which has `length` bytes.
+pub fn read(source: impl Read + Seek, length: u64, wanted: Wanted) -> Outcome<Vec<Tensor>> {
     let damaged = |error: ZipError| Failure::bad_input(format!("the .npz archive is truncated or damaged: {error}"));
     let mut archive = ZipArchive::new(source).map_err(damaged)?;
     let files: Vec<String> =
@@ -23,16 +23,20 @@ pub fn read(source: impl Read + Seek, length: u64, member: Option<&str>) -> Outc
     }
     let stem = |file: &str| file.strip_suffix(".npy").unwrap_or(file).to_owned();
     let names: Vec<String> = files.iter().map(|file| stem(file)).collect();
-    let exact = names.iter().position(|name| Some(name.as_str()) == member);
-    let chosen = exact.map_or_else(|| choose_member(&names, member.map(stem).as_deref()), Ok)?;
-    let mut file = archive.by_index(chosen).map_err(damaged)?;
-    let inflation = if file.compression() == CompressionMethod::Stored { 1 } else { MOST_INFLATION };
-    let available = file.size().min(file.compressed_size().min(length).saturating_mul(inflation));
-    let mut read = || {
+    let wanted = match wanted {
+        Wanted::One(Some(name)) if !names.iter().any(|known| known == name) => {
+            Wanted::One(name.strip_suffix(".npy").or(Some(name)))
+        }
+        _ => wanted,
+    };
+    let mut read = |chosen: usize| {
+        let mut file = archive.by_index(chosen).map_err(damaged)?;
+        let inflation = if file.compression() == CompressionMethod::Stored { 1 } else { MOST_INFLATION };
+        let available = file.size().min(file.compressed_size().min(length).saturating_mul(inflation));
         let tensor = npy::read(&mut file, available)?;
         // The checksum is compared at the end of the member.
         io::copy(&mut file, &mut io::sink()).map_err(unreadable)?;
         Ok(tensor)
     };
-    read().map_err(|failure: Failure| failure.about(format_args!("member {:?}", names[chosen])))
+    wanted.read_each(&names, &mut read)
 }

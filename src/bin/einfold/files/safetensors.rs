@@ -1,4 +1,4 @@
-//! The `.safetensors` format: a length, a JSON header, and the elements. Only the chosen member is read.
+//! The `.safetensors` format: a length, a JSON header, and the elements. Only the chosen members are read.
 
 use std::fmt;
 use std::io::{Read, Seek, SeekFrom};
@@ -7,7 +7,7 @@ use einfold::{DType, Tensor, TensorDesc};
 use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{choose_member, elements, unreadable};
+use super::{Wanted, elements, unreadable};
 use crate::failure::{Failure, Outcome};
 
 /// The most bytes of a header.
@@ -45,8 +45,8 @@ impl<'de> Visitor<'de> for Members {
     }
 }
 
-/// Reads one tensor of `source`, which has `length` bytes.
-pub fn read(mut source: impl Read + Seek, length: u64, member: Option<&str>) -> Outcome<Tensor> {
+/// Reads tensors of `source`, which has `length` bytes.
+pub fn read(mut source: impl Read + Seek, length: u64, wanted: Wanted) -> Outcome<Vec<Tensor>> {
     let mut size = [0; 8];
     source.read_exact(&mut size).map_err(unreadable)?;
     let size = u64::from_le_bytes(size);
@@ -58,9 +58,8 @@ pub fn read(mut source: impl Read + Seek, length: u64, member: Option<&str>) -> 
     let damaged = |error| Failure::bad_input(format!("its .safetensors header is damaged: {error}"));
     let mut json = serde_json::Deserializer::from_slice(&text);
     let (names, members) = json.deserialize_map(Members).and_then(|all| json.end().map(|()| all)).map_err(damaged)?;
-    let chosen = choose_member(&names, member)?;
-    let (name, &Member { ref dtype, ref shape, data_offsets: [start, end] }) = (&names[chosen], &members[chosen]);
-    let mut read = || {
+    let mut read = |chosen: usize| {
+        let &Member { ref dtype, ref shape, data_offsets: [start, end] } = &members[chosen];
         let known = DType::ALL.iter().copied().find(|&known| code(known).is_some_and(|code| code == *dtype));
         let dtype = known.ok_or_else(|| Failure::bad_input(format!("its dtype {dtype:?} is not supported")))?;
         let desc = TensorDesc::new(shape, dtype)?;
@@ -71,7 +70,7 @@ pub fn read(mut source: impl Read + Seek, length: u64, member: Option<&str>) -> 
         source.seek(SeekFrom::Start(position)).map_err(unreadable)?;
         elements::read(&mut source, length - position, &desc, false)
     };
-    read().map_err(|failure| failure.about(format_args!("member {name:?}")))
+    wanted.read_each(&names, &mut read)
 }
 
 /// All that comes before the elements of a file with one member, named `result`.

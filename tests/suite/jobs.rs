@@ -1,0 +1,115 @@
+//! Long runs: ranges of slices, progress, cancellation, several devices and checkpoints.
+
+use std::ops::ControlFlow;
+
+use einfold::{DType, Device, Einsum, Error, Order, Plan, Progress, Tensor, contract_into};
+
+use crate::devices::devices;
+use crate::slicing::Problem;
+
+/// Has sliced labels of both kinds, and short last slices.
+fn problem(dtype: DType, device: &Device) -> (Problem, Plan) {
+    let problem = Problem::new("ab,bc,cd->ad", &[&[21, 19], &[19, 23], &[23, 17]], dtype, device);
+    let plan = problem.einsum.clone().min_slices(30).plan(&problem.descs(), device).unwrap();
+    (problem, plan)
+}
+
+fn stop_at(slices: u64) -> impl FnMut(Progress) -> ControlFlow<()> {
+    move |at| if at.done >= slices { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+}
+
+#[test]
+fn ranges_of_slices_add_up_to_the_result() {
+    for device in devices() {
+        let (problem, plan) = problem(DType::F32, &device);
+        let mut sum = Tensor::zeros(&[21, 17], DType::F32, &device).unwrap();
+        for slices in [0..1, 1..6, 6..19, 19..plan.slices()] {
+            let part = plan.job(&problem.inputs()).run_slices(slices).unwrap();
+            contract_into("ij->ij", &[&part], 1, 1, &mut sum).unwrap();
+        }
+        problem.oracle.check(&sum).unwrap();
+        assert!(plan.job(&problem.inputs()).run_slices(3..3).is_err());
+        assert!(plan.job(&problem.inputs()).run_slices(0..plan.slices() + 1).is_err());
+    }
+    let (problem, plan) = problem(DType::F16, &Device::cpu());
+    assert_eq!(plan.job(&problem.inputs()).run_slices(0..2).unwrap().dtype(), DType::F32);
+}
+
+#[test]
+fn progress_rises_to_the_total_and_can_cancel() {
+    for device in devices() {
+        let (problem, plan) = problem(DType::F32, &device);
+        let mut seen = Vec::new();
+        let watch = |at: Progress| {
+            seen.push((at.done, at.total));
+            ControlFlow::Continue(())
+        };
+        problem.oracle.check(&plan.job(&problem.inputs()).progress(watch).run().unwrap()).unwrap();
+        assert!(seen.is_sorted() && seen[0].0 == 0 && seen.last() == Some(&(plan.slices(), plan.slices())));
+        assert_eq!(plan.job(&problem.inputs()).progress(stop_at(5)).run().unwrap_err(), Error::Cancelled);
+    }
+}
+
+#[test]
+fn several_devices_share_the_slices() {
+    let cpus = [Device::cpu(), Device::cpu_with_threads(1).unwrap(), Device::cpu()];
+    for dtype in [DType::F32, DType::BF16, DType::I8, DType::Bool] {
+        let (problem, plan) = problem(dtype, &cpus[0]);
+        let run = |devices: &[Device]| plan.job(&problem.inputs()).devices(devices).run().unwrap();
+        problem.oracle.check(&run(&cpus)).unwrap();
+        assert_eq!(run(&cpus).to_bytes().unwrap(), run(&cpus[..1]).to_bytes().unwrap());
+    }
+    for home in devices() {
+        let (problem, plan) = problem(DType::F32, &home);
+        let result = plan.job(&problem.inputs()).devices(&devices()).run().unwrap();
+        assert_eq!(*result.device(), home);
+        problem.oracle.check(&result).unwrap();
+    }
+}
+
+#[test]
+fn a_stopped_run_resumes_to_the_same_bits_and_other_operands_are_refused() {
+    for device in devices() {
+        let folder = tempfile::tempdir().unwrap();
+        let (file, unbroken) = (folder.path().join("run"), folder.path().join("unbroken"));
+        let (problem, plan) = problem(DType::F32, &device);
+        let job = |file| plan.job(&problem.inputs()).checkpoint(file);
+        assert_eq!(job(&file).progress(stop_at(12)).run().unwrap_err(), Error::Cancelled);
+        assert_eq!(Order::from_checkpoint(&file).unwrap(), Some(plan.order()));
+
+        // The stored order wins over the plan's.
+        let (other, mut resumed_at) = (problem.einsum.plan(&problem.descs(), &device).unwrap(), None);
+        let watch = |at: Progress| {
+            resumed_at.get_or_insert(at.done);
+            ControlFlow::Continue(())
+        };
+        let result = other.job(&problem.inputs()).checkpoint(&file).progress(watch).run().unwrap();
+        assert!((10..20).contains(&resumed_at.unwrap()), "{resumed_at:?}");
+        problem.oracle.check(&result).unwrap();
+        assert_eq!(result.to_bytes().unwrap(), job(&unbroken).run().unwrap().to_bytes().unwrap());
+
+        let zeros = Tensor::zeros(&[21, 19], DType::F32, &device).unwrap();
+        let refusal = plan.job(&[&zeros, &problem.tensors[1], &problem.tensors[2]]).checkpoint(&file).run();
+        assert!(refusal.unwrap_err().to_string().contains("other operands"));
+        let mut bytes = std::fs::read(&file).unwrap();
+        *bytes.last_mut().unwrap() ^= 1;
+        for content in [&bytes[..], &bytes[..bytes.len() - 9], b"notes"] {
+            std::fs::write(&file, content).unwrap();
+            assert!(matches!(job(&file).run(), Err(Error::Checkpoint { .. })));
+            assert_eq!(std::fs::read(&file).unwrap(), content);
+        }
+        assert!(matches!(job(&folder.path().join("nowhere/run")).run(), Err(Error::Io { .. })));
+    }
+}
+
+#[test]
+fn a_checkpoint_of_version_1_resumes() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("run");
+    let x = Tensor::from_vec((1..=8).collect::<Vec<i32>>(), &[8]).unwrap();
+    let plan = Einsum::parse("i,i").unwrap().min_slices(8).plan(&[x.desc(), x.desc()], &Device::cpu()).unwrap();
+    std::fs::write(&file, include_bytes!("../fixtures/checkpoint-v1")).unwrap();
+    let skips_work = |at: Progress| if at.done >= 3 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
+    let result = plan.job(&[&x, &x]).checkpoint(&file).progress(skips_work).run().unwrap();
+    assert_eq!(result.to_vec::<i32>().unwrap(), [204]);
+}

@@ -1,0 +1,83 @@
+//! The command `plan`, and `run` with network files and the flags for long runs.
+
+use serde_json::{Value, json};
+
+use crate::program::{Folder, counting};
+
+fn chain() -> Folder {
+    let folder = Folder::new();
+    folder.write(
+        "net.json",
+        r#"{"inputs": [[0, 1], [1, 2], [2, 3]], "output": [0], "sizes": {"0": 2, "1": 3, "2": 2, "3": 3}}"#,
+    );
+    folder.write("a.npy", counting(&[2, 3]));
+    folder.write("b.npy", counting(&[3, 2]));
+    folder
+}
+
+fn answer(folder: &Folder, args: &[&str]) -> Value {
+    serde_json::from_str(&folder.succeeds(&[&["plan", "--json"], args].concat())).unwrap()
+}
+
+#[test]
+fn plan_shows_the_steps_of_an_expression() {
+    let folder = Folder::new();
+    assert!(folder.succeeds(&["plan", "ij,jk", "--device", "cpu", "--shapes", "2x3", "3x4"]).contains("peak memory"));
+    let given = answer(
+        &folder,
+        &["ij,jk,kl", "--device", "cpu", "--path", "[(1, 2), (0, 1)]", "--shapes", "2x3", "3x4", "4x5"],
+    );
+    assert_eq!(given["path"], json!([[1, 2], [0, 3]]));
+    folder.fails(&["plan", "ij,jk"], 2, &["--shapes"]);
+    folder.fails(&["plan", "ij,jk", "--shapes", "2x3", "4x4"], 2, &["label j"]);
+}
+
+#[test]
+fn plan_orders_a_network_file() {
+    let folder = chain();
+    let found = answer(&folder, &["net.json", "--time", "0.01", "--threads", "1", "--seed", "4"]);
+    assert_eq!((&found["path"], &found["sliced"]), (&json!([[2], [1, 3], [0, 4]]), &json!([])));
+    folder.write(
+        "named.json",
+        "\u{feff}{\"inputs\": [[\"x\", \"y\"], \"y\"], \"output\": \"x\",\r\n \"sizes\": {\"x\": 4, \"y\": 4}}",
+    );
+    assert_eq!(answer(&folder, &["named.json", "--max-elements", "1"])["sliced"], json!(["x"]));
+    folder.write("bad.json", r#"{"inputs": [[0, 1]], "output": [], "sizes": {"0": 2}}"#);
+    folder.fails(&["plan", "bad.json"], 2, &["bad.json", "label \"1\""]);
+    folder.fails(&["plan", "missing.json"], 2, &["missing.json"]);
+}
+
+#[test]
+fn run_takes_a_network_with_a_saved_order_and_an_archive() {
+    let folder = chain();
+    folder.succeeds(&["plan", "net.json", "--max-elements", "1", "--save", "order.json", "--svg", "tree.svg"]);
+    assert!(folder.read("tree.svg").starts_with(b"<svg"));
+    let member =
+        |shape: [usize; 2], at: usize| json!({"dtype": "F32", "shape": shape, "data_offsets": [24 * at, 24 * at + 24]});
+    let header = json!({"2": member([2, 3], 0), "1": member([3, 2], 1), "0": member([2, 3], 2)}).to_string();
+    let elements = (0..18).flat_map(|at| ((at % 6) as f32).to_le_bytes());
+    folder.write(
+        "all.safetensors",
+        (header.len() as u64).to_le_bytes().into_iter().chain(header.bytes()).chain(elements).collect::<Vec<_>>(),
+    );
+    let run = |rest: &[&str]| folder.succeeds(&[&["run", "--device", "cpu"], rest].concat());
+    assert_eq!(run(&["--order", "order.json", "net.json", "all.safetensors"]), "[186. 564.]\n");
+    assert_eq!(run(&["--repeat", "2", "net.json", "a.npy", "b.npy", "a.npy"]), "[186. 564.]\n");
+    folder.fails(&["run", "net.json", "a.npy", "a.npy", "a.npy"], 2, &["tensor 1", "[3, 2]"]);
+    folder.fails(&["run", "--order", "order.json", "ij,jk", "a.npy", "b.npy"], 2, &["another network"]);
+}
+
+#[test]
+fn run_shares_slices_keeps_a_checkpoint_and_rescales() {
+    let folder = chain();
+    let shared = ["run", "--device", "cpu,cpu", "--checkpoint", "state", "ij,jk", "a.npy", "b.npy"];
+    for _ in 0..2 {
+        assert_eq!(folder.succeeds(&shared), "[[10. 13.]\n [28. 40.]]\n");
+    }
+    let mut other = counting(&[3, 2]);
+    *other.last_mut().unwrap() ^= 1;
+    folder.write("b.npy", other);
+    folder.fails(&shared, 2, &["state", "other operands"]);
+    folder.write("x.npy", counting(&[3]));
+    assert_eq!(folder.succeeds(&["run", "--device", "cpu", "--rescale", "i,i", "x.npy", "x.npy"]), "1.25\n* 2^2\n");
+}

@@ -1,0 +1,104 @@
+//! Orders through the public API: the planners, given paths, saved orders and pictures.
+
+use einfold::{DType, Device, Einsum, Error, Label, Objective, Order, Search};
+
+use crate::slicing::Problem;
+
+/// A square lattice with open boundaries, whose best order is `side` bonds wide, and its shapes.
+fn lattice(side: i64, extent: usize) -> (Einsum, Vec<Vec<usize>>) {
+    let site = |at: i64| {
+        let (row, column) = (at / side, at % side);
+        let bonds = [
+            (column + 1 < side, 2 * at),
+            (column > 0, 2 * at - 2),
+            (row + 1 < side, 2 * at + 1),
+            (row > 0, 2 * (at - side) + 1),
+        ];
+        bonds.into_iter().filter(|bond| bond.0).map(|bond| bond.1).collect::<Vec<i64>>()
+    };
+    let mut sites: Vec<Vec<i64>> = (0..side * side).map(site).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut sites);
+    (Einsum::from_labels(&sites, None).unwrap(), sites.iter().map(|site| vec![extent; site.len()]).collect())
+}
+
+#[test]
+fn the_planners_find_the_width_of_a_lattice() {
+    let (einsum, shapes) = lattice(10, 4);
+    let found = einsum.find_order(&shapes).unwrap();
+    assert!(found.log2_size() <= 22.0 && found.log2_flops() < 31.0, "{found}");
+    assert_eq!(found, einsum.find_order(&shapes).unwrap());
+    let small = einsum.objective(Objective::Size).search(Search::trials(4)).find_order(&shapes).unwrap();
+    assert_eq!(small.log2_size(), 22.0);
+}
+
+#[test]
+fn a_search_of_trials_repeats_on_any_number_of_threads() {
+    let (einsum, shapes) = lattice(7, 2);
+    let find = |threads| einsum.clone().search(Search::trials(32).seed(3).threads(threads)).find_order(&shapes);
+    assert_eq!(find(1).unwrap(), find(3).unwrap());
+}
+
+#[test]
+fn a_search_with_no_budget_still_gives_an_order() {
+    let (einsum, shapes) = lattice(6, 2);
+    for search in [Search::trials(0), Search::time(std::time::Duration::ZERO)] {
+        let order = einsum.clone().search(search).max_elements(16).find_order(&shapes).unwrap();
+        assert!(order.path().len() == 35 && order.log2_size() <= 4.0);
+    }
+}
+
+#[test]
+fn costs_past_the_range_of_floats_are_ordered_and_sliced() {
+    // Every pair of 32 tensors shares a label, and the result is too large to describe.
+    let term = |a: i64| (0..32).map(|b| 32 * a.min(b) + a.max(b)).collect::<Vec<i64>>();
+    let einsum = Einsum::from_labels(&(0..32).map(term).collect::<Vec<_>>(), None).unwrap();
+    let order = einsum.find_order(&[[3; 32]; 32]).unwrap();
+    assert!((400.0..700.0).contains(&order.log2_flops()), "{order}");
+
+    let (einsum, shapes) = lattice(70, 1 << 15);
+    let order = einsum.search(Search::trials(10)).find_order(&shapes).unwrap();
+    assert!((1050.0..2000.0).contains(&order.log2_flops()), "{order}");
+    let (einsum, shapes) = lattice(9, 1 << 15);
+    let sliced = einsum.max_elements(1).find_order(&shapes).unwrap();
+    assert!(sliced.log2_size() == 0.0 && sliced.log2_flops().is_finite() && sliced.log2_slices() > 1024.0);
+}
+
+#[test]
+fn a_given_path_is_followed_or_refused() {
+    let problem = Problem::new("ij,jk,kl->il", &[&[2, 5], &[5, 3], &[3, 4]], DType::F32, &Device::cpu());
+    let plan = |einsum: Einsum| einsum.plan(&problem.descs(), &Device::cpu());
+    let given = plan(problem.einsum.clone().path(&[[0, 2], [0, 1]])).unwrap();
+    assert_eq!(given.order().path(), [[0, 2], [0, 1]]);
+    problem.oracle.check(&given.run(&problem.inputs()).unwrap()).unwrap();
+    assert_eq!(plan(problem.einsum.clone().ssa_path(&given.order().ssa_path())).unwrap().order(), given.order());
+    assert!(matches!(plan(problem.einsum.clone().path(&[[0, 1]])), Err(Error::Path { .. })));
+}
+
+#[test]
+fn an_order_of_version_1_loads_and_only_for_its_network() {
+    let text = include_str!("../fixtures/order-v1.json");
+    let order = Order::from_json(text).unwrap();
+    assert_eq!(Order::from_json(&order.to_json()).unwrap(), order);
+    assert_eq!(order.sliced(), [(Label::Char('j'), 2)]);
+    let problem = Problem::new("ij,jk,kl->il", &[&[2, 5], &[5, 3], &[3, 4]], DType::F32, &Device::cpu());
+    let plan = problem.einsum.clone().order(&order).plan(&problem.descs(), &Device::cpu()).unwrap();
+    assert_eq!((plan.slices(), plan.order()), (3, order.clone()));
+    problem.oracle.check(&plan.run(&problem.inputs()).unwrap()).unwrap();
+
+    let transposed = Einsum::parse("ij,jk,kl->li").unwrap().order(&order).plan(&problem.descs(), &Device::cpu());
+    assert!(transposed.unwrap_err().to_string().contains("another network"));
+    let damages =
+        [("\"version\":1", "\"version\":2"), ("[0,3]],", "[0,2]],"), ("[[1,2]]}", "[[1,0]]}"), ("[2,3]]", "[2,9]]")];
+    for (good, bad) in damages {
+        assert!(matches!(Order::from_json(&text.replace(good, bad)), Err(Error::Path { .. })), "{bad}");
+    }
+}
+
+#[test]
+fn a_picture_has_every_step_and_keeps_labels_as_text() {
+    let text = include_str!("../fixtures/order-v1.json").replace("\"j\"", "\"<\"");
+    let svg = Order::from_json(&text).unwrap().to_svg();
+    assert!(svg.starts_with("<svg") && svg.contains("3 slices over &#60;") && !svg.contains("NaN"));
+    assert_eq!(svg.matches("<circle").count(), 2);
+    assert!(!Einsum::parse("ii").unwrap().find_order(&[[3, 3]]).unwrap().to_svg().contains("NaN"));
+}
