@@ -42,8 +42,7 @@ fn a_run_stays_within_the_limit_and_the_plans_own_figure() {
         ("abc,cfd,dbe,efa->", &[&[23; 3][..]; 4], DType::F32, usize::MAX),
     ];
     for (expression, shapes, dtype, limit) in cases {
-        // A new device has no scratch memory left over from the case before.
-        let device = Device::cpu_with_threads(2).unwrap();
+        let device = Device::cpu();
         let tensors: Vec<Tensor> = shapes.iter().map(|shape| Tensor::zeros(shape, dtype, &device).unwrap()).collect();
         let inputs: Vec<&dyn Operand> = tensors.iter().map(|tensor| tensor as &dyn Operand).collect();
         let descs: Vec<_> = tensors.iter().map(Tensor::desc).collect();

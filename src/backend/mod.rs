@@ -96,6 +96,12 @@ pub(crate) trait Backend: CostModel + Any + Send + Sync {
     /// `program` was lowered with this backend as its cost model.
     fn compile(&self, program: &Program, options: CompileOptions) -> Result<Box<dyn Executable>>;
 
+    /// Says that the calling thread will run many programs that lease up to `bytes`, until it drops the answer. A
+    /// backend that would otherwise keep a spare block of each size can then use one for all.
+    fn reserve(&self, _bytes: usize) -> Result<Option<Box<dyn Any>>> {
+        Ok(None)
+    }
+
     /// Waits for all queued work, and reports its failure.
     fn synchronize(&self) -> Result<()>;
 

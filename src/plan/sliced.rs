@@ -1,5 +1,6 @@
 //! A contraction that runs slice by slice, after the work that no sliced mode touches has been done once.
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -103,8 +104,13 @@ impl Sliced {
         self.held.iter().copied().chain(others).fold(0, |sum, bytes| sum.saturating_add(bytes.next_multiple_of(16)))
     }
 
+    /// The most bytes that a stage leases.
+    fn leased(&self) -> usize {
+        self.stages().map(|stage| stage.program.peak()).max().unwrap_or(0)
+    }
+
     pub fn peak(&self) -> usize {
-        self.stages().map(|stage| stage.program.peak()).max().unwrap_or(0).saturating_add(self.kept())
+        self.leased().saturating_add(self.kept())
     }
 
     /// The bytes of the largest tensor that is kept through a run.
@@ -138,6 +144,7 @@ impl Sliced {
         let run = Run {
             sliced: self,
             inputs,
+            _reservation: self.backend.reserve(self.leased())?,
             factors: self.factors.as_ref().map(|factors| factors.allocate(self.backend.as_ref())).transpose()?,
             held: self.held.iter().copied().map(allocate).collect::<Result<_>>()?,
             sums: self.sums.iter().flat_map(Sums::buffers).map(allocate).collect::<Result<_>>()?,
@@ -155,6 +162,7 @@ impl Sliced {
 pub(crate) struct Run<'a> {
     sliced: &'a Sliced,
     inputs: &'a [Binding<'a>],
+    _reservation: Option<Box<dyn Any>>,
     factors: Option<[Buffer; 2]>,
     held: Vec<Buffer>,
     sums: Vec<Buffer>,

@@ -109,7 +109,7 @@ fn a_checkpoint_of_version_1_resumes() {
     let x = Tensor::from_vec((1..=8).collect::<Vec<i32>>(), &[8]).unwrap();
     let plan = Einsum::parse("i,i").unwrap().min_slices(8).plan(&[x.desc(), x.desc()], &Device::cpu()).unwrap();
     std::fs::write(&file, include_bytes!("../fixtures/checkpoint-v1")).unwrap();
-    let skips_work = |at: Progress| if at.done >= 3 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
+    let skips_work = |at: Progress| if at.done == 8 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
     let result = plan.job(&[&x, &x]).checkpoint(&file).progress(skips_work).run().unwrap();
     assert_eq!(result.to_vec::<i32>().unwrap(), [204]);
 }

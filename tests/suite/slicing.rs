@@ -88,7 +88,8 @@ fn slices_merge_in_any_semiring() {
     for device in devices() {
         let problem = Problem::new("ab,bc,cd->ad", &[&[3, 7], &[7, 9], &[9, 5]], DType::F32, &device);
         for semiring in [Semiring::MaxPlus, Semiring::MinPlus, Semiring::LogSumExp] {
-            let plan = |slices| problem.einsum.clone().semiring(semiring).min_slices(slices).plan(&problem.descs(), &device);
+            let plan =
+                |slices| problem.einsum.clone().semiring(semiring).min_slices(slices).plan(&problem.descs(), &device);
             let (inputs, sliced) = (problem.inputs(), plan(40).unwrap());
             let whole = plan(1).unwrap().run(&inputs).unwrap().to_vec::<f32>().unwrap();
             for result in [sliced.run(&inputs), sliced.job(&inputs).devices(&[device.clone(), Device::cpu()]).run()] {

@@ -136,6 +136,12 @@ impl Backend for Cpu {
         Ok(Box::new(Pipeline { stages, threads: Arc::clone(&self.threads), arena, workspace }))
     }
 
+    fn reserve(&self, bytes: usize) -> Result<Option<Box<dyn std::any::Any>>> {
+        let reservation =
+            memory::Reservation::new(bytes.saturating_add(LINE)).ok_or_else(|| memory::exhausted(bytes))?;
+        Ok(Some(Box::new(reservation)))
+    }
+
     fn synchronize(&self) -> Result<()> {
         Ok(())
     }
