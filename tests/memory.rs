@@ -1,4 +1,5 @@
-//! The memory that a run really takes, counted at the allocator. It is one test, so nothing else allocates meanwhile.
+//! The memory that a run really takes, counted at the allocator. Each case has a process of its own, where nothing
+//! else allocates and no scratch memory is left over from before.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -41,18 +42,25 @@ fn a_run_stays_within_the_limit_and_the_plans_own_figure() {
         ("(ab,bc),(cd,de),ef->af", &[&[200, 20], &[20, 200], &[200, 20], &[20, 900], &[900, 9]], DType::C64, 700_000),
         ("abc,cfd,dbe,efa->", &[&[23; 3][..]; 4], DType::F32, usize::MAX),
     ];
-    for (expression, shapes, dtype, limit) in cases {
-        let device = Device::cpu();
-        let tensors: Vec<Tensor> = shapes.iter().map(|shape| Tensor::zeros(shape, dtype, &device).unwrap()).collect();
-        let inputs: Vec<&dyn Operand> = tensors.iter().map(|tensor| tensor as &dyn Operand).collect();
-        let descs: Vec<_> = tensors.iter().map(Tensor::desc).collect();
-        let plan = Einsum::parse(expression).unwrap().memory_limit(limit).plan(&descs, &device).unwrap();
-        let mut result = Tensor::zeros(plan.output_desc().shape(), dtype, &device).unwrap();
-        let before = LIVE.load(SeqCst);
-        PEAK.store(before, SeqCst);
-        plan.run_into(&inputs, &mut result).unwrap();
-        let measured = PEAK.load(SeqCst) - before;
-        println!("{expression} {dtype}: {measured} bytes of {} planned, {} slices", plan.peak_memory(), plan.slices());
-        assert!(measured <= limit && measured <= plan.peak_memory() + BOOKKEEPING, "{measured} bytes for\n{plan}");
-    }
+    let Ok(chosen) = std::env::var("EINFOLD_MEMORY_CASE") else {
+        for case in 0..cases.len() {
+            let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+            let output = child.env("EINFOLD_MEMORY_CASE", case.to_string()).output().unwrap();
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+        }
+        return;
+    };
+    let (expression, shapes, dtype, limit) = cases[chosen.parse::<usize>().unwrap()];
+    let device = Device::cpu();
+    let tensors: Vec<Tensor> = shapes.iter().map(|shape| Tensor::zeros(shape, dtype, &device).unwrap()).collect();
+    let inputs: Vec<&dyn Operand> = tensors.iter().map(|tensor| tensor as &dyn Operand).collect();
+    let descs: Vec<_> = tensors.iter().map(Tensor::desc).collect();
+    let plan = Einsum::parse(expression).unwrap().memory_limit(limit).plan(&descs, &device).unwrap();
+    let mut result = Tensor::zeros(plan.output_desc().shape(), dtype, &device).unwrap();
+    let before = LIVE.load(SeqCst);
+    PEAK.store(before, SeqCst);
+    plan.run_into(&inputs, &mut result).unwrap();
+    let measured = PEAK.load(SeqCst) - before;
+    assert!(measured > 0, "the case needs no memory:\n{plan}");
+    assert!(measured <= limit && measured <= plan.peak_memory() + BOOKKEEPING, "{measured} bytes for\n{plan}");
 }

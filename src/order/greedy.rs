@@ -186,9 +186,9 @@ pub(super) fn eliminate<'a>(graph: &'a Graph, bias: f64, temperature: f64, rng: 
         let made = join(&mut near.state, bucket);
         for other in near.state.terms[made].iter().map(|&other| other as usize) {
             near.holders[other].push(made as u32);
-            // An edge on very many tensors is scored again only now and then.
+            // An edge on very many tensors is scored again only now and then, and one on a hopeless tensor never.
             let users = near.state.users[other];
-            if summed(&other) && (users <= 64 || users.is_power_of_two()) {
+            if summed(&other) && (users <= 64 || users.is_power_of_two()) && near.state.terms[made].len() <= 128 {
                 stale.push(other);
             }
         }

@@ -109,7 +109,7 @@ pub(crate) struct Search {
 
 /// The work of one trial, and the most that the default planner spends, in rough nanoseconds.
 const TRIAL: f64 = 1e7;
-const MOST_BY_DEFAULT: f64 = 3e8;
+const MOST_BY_DEFAULT: f64 = 2e8;
 
 /// The work that the default planner spends on an order of `2^score` multiply-adds: about the time of one run on a
 /// processor core.

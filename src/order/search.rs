@@ -85,13 +85,13 @@ impl Race {
         let mut field = self.build(graph, known);
         if Self::can_anneal(graph, self.share(0.8, field[0].score), 20.0) {
             if self.cap.is_none() {
-                field = self.rounds(graph, field, None, 0.8);
+                field = self.rounds(graph, field, None, 0.85);
             } else {
                 field = self.rounds(graph, field, None, 0.1);
             }
         }
         if self.cap.is_some() {
-            field = self.rounds(graph, field, self.cap, 0.7);
+            field = self.rounds(graph, field, self.cap, 0.75);
         }
         field.swap_remove(0)
     }
@@ -107,11 +107,17 @@ impl Race {
             let (mut found, mut work) = (Vec::new(), 0.0);
             // What one order costs to build for each pin, so that none is begun that cannot be afforded.
             let price = [300.0, 300.0, 100.0, 2000.0][job % BUILDERS] * graph.pins() as f64;
+            let smoothing = (allowance.work() / price).clamp(1.0, 256.0);
             while allowance.used(work) < 1.0 && price < 2.0 * allowance.work() {
                 let state = match job % BUILDERS {
                     0 => greedy(graph, 4.0 * rng.f64() - 2.0, (-7.0 * rng.f64()).exp2(), rng),
                     1 => eliminate(graph, rng.f64(), (-5.0 * rng.f64()).exp2(), rng),
-                    2 => sweep(graph, (8.0 * rng.f64()).exp2() as usize, (9.0 * rng.f64()).exp2(), rng),
+                    2 => sweep(
+                        graph,
+                        smoothing.powf(rng.f64()) as usize,
+                        (2.0 * graph.len() as f64).powf(rng.f64().sqrt()),
+                        rng,
+                    ),
                     _ => partition(graph, 0.05 + 0.4 * rng.f64(), rng),
                 };
                 work += 1.5 * state.work;

@@ -50,7 +50,7 @@ fn axis(graph: &Graph, holders: &[Term], smoothing: usize, rng: &mut Rng) -> Vec
     position
 }
 
-/// Absorbs next the tensor that adds least to the growing one, plus `pull` times its rank along the axis, from 0 to 1.
+/// Absorbs next the tensor that adds least to the growing one, plus `pull` edges for the whole length of the axis.
 pub(super) fn sweep<'a>(graph: &'a Graph, smoothing: usize, pull: f64, rng: &mut Rng) -> Contraction<'a> {
     let holders = graph.holders();
     let position = axis(graph, &holders, smoothing, rng);
@@ -58,6 +58,7 @@ pub(super) fn sweep<'a>(graph: &'a Graph, smoothing: usize, pull: f64, rng: &mut
     ranked.sort_by_key(|&tensor| key(position[tensor]));
     let mut state = Contraction::new(graph);
     state.work += (graph.pins() * (60 + 4 * smoothing)) as f64;
+    let pull = pull * graph.edges.iter().map(|edge| edge.weight).sum::<f64>() / graph.edges.len().max(1) as f64;
     let mut scores = state.sizes.clone();
     ranked.iter().enumerate().for_each(|(rank, &tensor)| scores[tensor] += pull * rank as f64 / graph.len() as f64);
     let mut queue: BinaryHeap<_> = ranked.iter().map(|&tensor| Reverse((key(scores[tensor]), tensor))).collect();
