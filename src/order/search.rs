@@ -85,39 +85,36 @@ impl Race {
         let mut field = self.build(graph, known);
         if Self::can_anneal(graph, self.share(0.8, field[0].score), 20.0) {
             if self.cap.is_none() {
-                field = self.rounds(graph, field, None, 0.85);
+                field = self.rounds(graph, field, None, 0.78);
             } else {
                 field = self.rounds(graph, field, None, 0.1);
             }
         }
         if self.cap.is_some() {
-            field = self.rounds(graph, field, self.cap, 0.75);
+            field = self.rounds(graph, field, self.cap, 0.78);
         }
         field.swap_remove(0)
     }
 
     /// Orders from every builder. The best of each builder come first, then the second best of each, and so on.
     fn build(&self, graph: &Graph, known: f64) -> Vec<Scored> {
-        let jobs = BUILDERS.next_multiple_of(self.lanes).max(BUILDERS);
-        let share = 0.12 * self.lanes as f64 / jobs as f64;
+        let jobs = BUILDERS * self.lanes;
+        // Sweeps are cheap and vary most, so they get the most tries.
+        let share = |job: usize| [0.03, 0.03, 0.1, 0.03][job / self.lanes];
+        let haste = if self.cap.is_some() { 0.5 } else { 1.0 };
         let quick = self.scored(eliminate(graph, 0.0, 0.0, &mut self.rng(0, jobs)));
         let known = known.min(quick.score);
         let mut lists = in_parallel(self.threads, jobs, |job| {
-            let (allowance, rng) = (self.share(share, known), &mut self.rng(0, job));
+            let (allowance, rng) = (self.share(share(job) * haste, known), &mut self.rng(0, job));
             let (mut found, mut work) = (Vec::new(), 0.0);
             // What one order costs to build for each pin, so that none is begun that cannot be afforded.
-            let price = [300.0, 300.0, 100.0, 2000.0][job % BUILDERS] * graph.pins() as f64;
+            let price = [300.0, 300.0, 100.0, 2000.0][job / self.lanes] * graph.pins() as f64;
             let smoothing = (allowance.work() / price).clamp(1.0, 256.0);
             while allowance.used(work) < 1.0 && price < 2.0 * allowance.work() {
-                let state = match job % BUILDERS {
+                let state = match job / self.lanes {
                     0 => greedy(graph, 4.0 * rng.f64() - 2.0, (-7.0 * rng.f64()).exp2(), rng),
                     1 => eliminate(graph, rng.f64(), (-5.0 * rng.f64()).exp2(), rng),
-                    2 => sweep(
-                        graph,
-                        smoothing.powf(rng.f64()) as usize,
-                        (2.0 * graph.len() as f64).powf(rng.f64().sqrt()),
-                        rng,
-                    ),
+                    2 => sweep(graph, smoothing.powf(rng.f64().sqrt()) as usize, (7.0 * rng.f64()).exp2(), rng),
                     _ => partition(graph, 0.05 + 0.4 * rng.f64(), rng),
                 };
                 work += 1.5 * state.work;

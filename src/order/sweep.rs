@@ -54,14 +54,15 @@ fn axis(graph: &Graph, holders: &[Term], smoothing: usize, rng: &mut Rng) -> Vec
 pub(super) fn sweep<'a>(graph: &'a Graph, smoothing: usize, pull: f64, rng: &mut Rng) -> Contraction<'a> {
     let holders = graph.holders();
     let position = axis(graph, &holders, smoothing, rng);
-    let mut ranked: Vec<usize> = (0..graph.len()).collect();
-    ranked.sort_by_key(|&tensor| key(position[tensor]));
     let mut state = Contraction::new(graph);
     state.work += (graph.pins() * (60 + 4 * smoothing)) as f64;
-    let pull = pull * graph.edges.iter().map(|edge| edge.weight).sum::<f64>() / graph.edges.len().max(1) as f64;
-    let mut scores = state.sizes.clone();
-    ranked.iter().enumerate().for_each(|(rank, &tensor)| scores[tensor] += pull * rank as f64 / graph.len() as f64);
-    let mut queue: BinaryHeap<_> = ranked.iter().map(|&tensor| Reverse((key(scores[tensor]), tensor))).collect();
+    let (least, most) = position.iter().fold((f64::MAX, f64::MIN), |(least, most), &at| (at.min(least), at.max(most)));
+    let weight = graph.edges.iter().map(|edge| edge.weight).sum::<f64>() / graph.edges.len().max(1) as f64;
+    let slope = pull * weight / (most - least).max(1e-9);
+    let mut scores: Vec<f64> =
+        state.sizes.iter().zip(&position).map(|(size, at)| size + slope * (at - least)).collect();
+    let mut queue: BinaryHeap<_> =
+        scores.iter().zip(0..).map(|(&score, tensor)| Reverse((key(score), tensor))).collect();
     let mut reached = vec![false; graph.edges.len()];
     let mut grown = None;
     while let Some(Reverse((_, tensor))) = queue.pop() {

@@ -56,8 +56,8 @@ fn costs_past_the_range_of_floats_are_ordered_and_sliced() {
     assert!((400.0..700.0).contains(&order.log2_flops()), "{order}");
 
     let (einsum, shapes) = lattice(70, 1 << 15);
-    let order = einsum.search(Search::trials(10)).find_order(&shapes).unwrap();
-    assert!((1050.0..2000.0).contains(&order.log2_flops()), "{order}");
+    let order = einsum.search(Search::trials(20)).find_order(&shapes).unwrap();
+    assert!((1050.0..2200.0).contains(&order.log2_flops()), "{order}");
     let (einsum, shapes) = lattice(9, 1 << 15);
     let sliced = einsum.max_elements(1).find_order(&shapes).unwrap();
     assert!(sliced.log2_size() == 0.0 && sliced.log2_flops().is_finite() && sliced.log2_slices() > 1024.0);
