@@ -19,13 +19,19 @@ EXPRESSION = "abc,cfd,dbe,efa->"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--bin", required=True, help="the einfold program")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--extent", type=int, default=500)
-    parser.add_argument("--limits", nargs=2, default=["40GB", "3GB"], help="the two memory limits")
+    parser.add_argument(
+        "--limits", nargs=2, default=["40GB", "3GB"], help="the two memory limits"
+    )
     args = parser.parse_args()
-    print(f"the best unsliced order has an intermediate of {4 * args.extent**4 / 1e9:.3g} GB")
+    print(
+        f"the best unsliced order has an intermediate of {4 * args.extent**4 / 1e9:.3g} GB"
+    )
     rng = np.random.default_rng(0)
     shapes = ["x".join([str(args.extent)] * 3)] * 4
     results = []
@@ -35,9 +41,27 @@ def main() -> None:
             np.save(file, rng.standard_normal([args.extent] * 3, dtype=np.float32))
         for limit in args.limits:
             flags = ["--device", args.device, "--memory-limit", limit]
-            plan = json.loads(subprocess.check_output([args.bin, "plan", EXPRESSION, "--json", *flags, "--shapes", *shapes]))
+            plan = json.loads(
+                subprocess.check_output(
+                    [
+                        args.bin,
+                        "plan",
+                        EXPRESSION,
+                        "--json",
+                        *flags,
+                        "--shapes",
+                        *shapes,
+                    ]
+                )
+            )
             start = time.perf_counter()
-            results.append(float(subprocess.check_output([args.bin, "run", *flags, EXPRESSION, *files])))
+            results.append(
+                float(
+                    subprocess.check_output(
+                        [args.bin, "run", *flags, EXPRESSION, *files]
+                    )
+                )
+            )
             print(
                 f"limit {limit}: sliced {dict(zip(plan['sliced'], plan['slice_extents'], strict=True))},"
                 f" peak {plan['peak_memory'] / 1e9:.3g} GB, result {results[-1]:.7g},"

@@ -124,8 +124,8 @@ pub enum Error {
     #[non_exhaustive]
     Path { reason: String },
 
-    /// No plan fits the memory limit.
-    #[error("the memory limit is {limit} bytes, but the smallest plan needs {needed}")]
+    /// No plan fits the memory limit. With a limit of `needed` one does, unless that is `usize::MAX`.
+    #[error("the memory limit is {limit} bytes, but the smallest plan needs {}", bytes(*needed))]
     #[non_exhaustive]
     MemoryLimit { limit: usize, needed: usize },
 
@@ -181,6 +181,10 @@ impl Error {
     pub(crate) fn descriptor(reason: impl Into<String>) -> Error {
         Error::Descriptor { reason: reason.into() }
     }
+}
+
+fn bytes(count: usize) -> String {
+    if count == usize::MAX { "more than any machine has, even in 2^63 slices".into() } else { count.to_string() }
 }
 
 /// The part of `expression` around `span` on one line, and carets under the span.

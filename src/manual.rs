@@ -11,5 +11,6 @@ pages! {
     readme: "../README.md",
     api: "../docs/api.md",
     devices: "../docs/devices.md",
+    planner: "../docs/planner.md",
     semantics: "../docs/semantics.md",
 }

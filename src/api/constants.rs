@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::operand::Source;
 use super::plan::{Bindings, run_fresh};
-use super::{Device, Einsum, Operand, Order, Plan, Tensor};
+use super::{Device, Einsum, Order, Plan, Tensor};
 use crate::error::{Error, Result};
 use crate::order::Tree;
 use crate::plan::{self, Compiled, Given, Options, constants};

@@ -10,6 +10,10 @@ use super::slice::Sliced;
 use super::{Cap, Objective, Tree};
 use crate::types::Mode;
 
+/// Temperatures, in the logarithm of a pair of steps' cost. A warm tree changes its shape, and a cold one settles.
+pub(super) const WARM: f64 = 0.15;
+const COLD: f64 = 0.02;
+
 /// An order with its score, of which less is better.
 #[derive(Clone)]
 pub(super) struct Scored {
@@ -119,12 +123,12 @@ impl<'a> Walk<'a> {
 
     /// Cuts until everything fits, with `sweeps` sweeps after each cut while the allowance lasts. Returns the score.
     pub fn fit(&mut self, sweeps: usize, temperature: f64, noise: f64) -> f64 {
-        let (warm, cold, prices) = (tolerance(temperature), tolerance(0.02), self.prices(0.0));
+        let (warm, cold, prices) = (tolerance(temperature), tolerance(COLD), self.prices(0.0));
         while self.state.excess() > 1.0 && self.state.cut(prices.traffic, noise, &mut self.rng) {
             if self.used() < 1.0 {
                 let excess = self.state.excess();
                 // Far from the cap, pressing on every large result would only distort the tree.
-                let prices = Prices { cap: prices.cap * (excess / 1.0).max(1.0), ..prices };
+                let prices = Prices { cap: prices.cap * excess.max(1.0), ..prices };
                 self.sweeps(sweeps, &warm, prices);
                 self.sweeps(sweeps.div_ceil(4), &cold, prices);
             }
@@ -143,20 +147,19 @@ impl<'a> Walk<'a> {
     /// rule.
     pub fn reslice(&mut self, until: f64) {
         let from = self.used();
-        let mut score = self.fit(0, 0.1, 0.0);
+        let mut score = self.fit(0, WARM, 0.0);
         let prices = self.prices(0.0);
-        let (sw, t, nz, at, mx) = (5.0, 0.15, 0.1, 0.1, 2.0);
         while self.used() < until {
-            let heat = at * (1.0 - (self.used() - from) / (until - from));
+            let heat = 0.1 * (1.0 - (self.used() - from) / (until - from));
             let saved = self.state.clone();
-            let sweeps = (2.0 + self.rng.f64() * sw).exp2() as usize;
-            let temperature = t * (2.0 * self.rng.f64() - 1.0).exp2();
-            for _ in 0..self.rng.usize(0..=mx as usize) {
+            let sweeps = (2.0 + 5.0 * self.rng.f64()).exp2() as usize;
+            let temperature = WARM * (2.0 * self.rng.f64() - 1.0).exp2();
+            for _ in 0..self.rng.usize(0..=2usize) {
                 self.state.mend(prices.traffic, &mut self.rng);
             }
             self.sweeps(sweeps, &tolerance(temperature), prices);
-            self.sweeps(sweeps / 4, &tolerance(0.02), prices);
-            let next = self.fit(sweeps / 2, temperature, nz);
+            self.sweeps(sweeps / 4, &tolerance(COLD), prices);
+            let next = self.fit(sweeps / 2, temperature, 0.1);
             if next < score - heat * self.rng.f64().ln() {
                 score = next;
             } else {

@@ -24,7 +24,7 @@ use fastrand::Rng;
 use self::effort::Allowance;
 use self::exact::Exact;
 use self::graph::{Contraction, Edge, Graph, log_sum};
-use self::improve::{Scored, Walk};
+use self::improve::{Scored, WARM, Walk};
 use self::search::Race;
 use crate::types::{Mode, Modes};
 
@@ -204,11 +204,11 @@ pub(crate) fn slice(network: &Network, start: &Tree, objective: Objective, cap: 
         Allowance::Work(deserved(graph.replay(&start.pairs).cost(objective)).min(default_work(&graph) / 8.0));
     let mut walk = Walk::new(&graph, start, (objective, Some(cap)), allowance, Rng::with_seed(0));
     if reorder && network.groups.is_empty() && graph.len() > 2 {
-        walk.fit(walk.sweeps_to_fit(0.3), 0.15, 0.0);
+        walk.fit(walk.sweeps_to_fit(0.3), WARM, 0.0);
         walk.reslice(1.0);
         return walk.finish().tree;
     }
-    walk.fit(0, 0.0, 0.0);
+    walk.fit(0, WARM, 0.0);
     Tree { pairs: start.pairs.clone(), sliced: walk.finish().tree.sliced }
 }
 

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use super::effort::{Allowance, in_parallel};
 use super::graph::{Contraction, Graph};
 use super::greedy::{eliminate, greedy, key, simplify};
-use super::improve::{Scored, Walk};
+use super::improve::{Scored, WARM, Walk};
 use super::partition::partition;
 use super::sweep::sweep;
 use super::{Cap, Objective, Tree};
@@ -14,8 +14,48 @@ use super::{Cap, Objective, Tree};
 /// Graphs with more tensors times edges than this are not annealed: their bit sets would take too much memory.
 const LARGEST: usize = 1 << 29;
 
+/// The share of a search that goes to annealing. Building comes before it, and exact reordering after.
+const ROUNDS: f64 = 0.78;
+
 /// The ways of building an order from nothing.
-const BUILDERS: usize = 4;
+#[derive(Clone, Copy)]
+enum Builder {
+    Greedy,
+    Eliminate,
+    Sweep,
+    Partition,
+}
+
+impl Builder {
+    const ALL: [Builder; 4] = [Builder::Greedy, Builder::Eliminate, Builder::Sweep, Builder::Partition];
+
+    /// Its share of a search. Sweeps are cheap and vary most, so they get the most tries.
+    fn share(self) -> f64 {
+        if matches!(self, Builder::Sweep) { 0.1 } else { 0.03 }
+    }
+
+    /// Roughly what an order takes, so that none is begun that cannot be afforded.
+    fn work_per_pin(self) -> f64 {
+        match self {
+            Builder::Greedy | Builder::Eliminate => 300.0,
+            Builder::Sweep => 100.0,
+            Builder::Partition => 2000.0,
+        }
+    }
+
+    /// An order with random settings, out of about `affordable` in all.
+    fn build<'a>(self, graph: &'a Graph, affordable: f64, rng: &mut Rng) -> Contraction<'a> {
+        let (first, second) = (rng.f64(), rng.f64());
+        match self {
+            Builder::Greedy => greedy(graph, 4.0 * first - 2.0, (-7.0 * second).exp2(), rng),
+            Builder::Eliminate => eliminate(graph, first, (-5.0 * second).exp2(), rng),
+            Builder::Sweep => {
+                sweep(graph, affordable.clamp(1.0, 256.0).powf(first.sqrt()) as usize, (7.0 * second).exp2(), rng)
+            }
+            Builder::Partition => partition(graph, 0.05 + 0.4 * first, rng),
+        }
+    }
+}
 
 pub(super) struct Race {
     pub objective: Objective,
@@ -64,7 +104,7 @@ impl Race {
         let allowance = self.share(0.05, best.score);
         if self.cap.is_some() || Self::can_anneal(graph, allowance, 10.0) {
             let mut walk = Walk::new(graph, &best.tree, (self.objective, self.cap), allowance, self.rng(99, 0));
-            walk.fit(0, 0.1, 0.0);
+            walk.fit(0, WARM, 0.0);
             walk.polish(6, 0.3);
             walk.polish(9, 1.0);
             best = walk.finish();
@@ -78,45 +118,34 @@ impl Race {
     }
 
     fn can_anneal(graph: &Graph, allowance: Allowance, sweeps: f64) -> bool {
-        graph.len() * graph.edges.len() <= LARGEST && allowance.work() > sweeps * Self::sweep_work(graph)
+        graph.len().saturating_mul(graph.edges.len()) <= LARGEST && allowance.work() > sweeps * Self::sweep_work(graph)
     }
 
     fn race(&self, graph: &Graph, known: f64) -> Scored {
         let mut field = self.build(graph, known);
-        if Self::can_anneal(graph, self.share(0.8, field[0].score), 20.0) {
-            if self.cap.is_none() {
-                field = self.rounds(graph, field, None, 0.78);
-            } else {
-                field = self.rounds(graph, field, None, 0.1);
-            }
+        if Self::can_anneal(graph, self.share(ROUNDS, field[0].score), 20.0) {
+            field = self.rounds(graph, field, None, if self.cap.is_some() { 0.1 } else { ROUNDS });
         }
         if self.cap.is_some() {
-            field = self.rounds(graph, field, self.cap, 0.78);
+            field = self.rounds(graph, field, self.cap, ROUNDS);
         }
         field.swap_remove(0)
     }
 
     /// Orders from every builder. The best of each builder come first, then the second best of each, and so on.
     fn build(&self, graph: &Graph, known: f64) -> Vec<Scored> {
-        let jobs = BUILDERS * self.lanes;
-        // Sweeps are cheap and vary most, so they get the most tries.
-        let share = |job: usize| [0.03, 0.03, 0.1, 0.03][job / self.lanes];
-        let haste = if self.cap.is_some() { 0.5 } else { 1.0 };
+        let jobs = Builder::ALL.len() * self.lanes;
+        // Under a cap, most of the gain comes later, from the slicing.
+        let share = if self.cap.is_some() { 0.5 } else { 1.0 };
         let quick = self.scored(eliminate(graph, 0.0, 0.0, &mut self.rng(0, jobs)));
         let known = known.min(quick.score);
         let mut lists = in_parallel(self.threads, jobs, |job| {
-            let (allowance, rng) = (self.share(share(job) * haste, known), &mut self.rng(0, job));
+            let builder = Builder::ALL[job / self.lanes];
+            let (allowance, rng) = (self.share(share * builder.share(), known), &mut self.rng(0, job));
+            let affordable = allowance.work() / (builder.work_per_pin() * graph.pins().max(1) as f64);
             let (mut found, mut work) = (Vec::new(), 0.0);
-            // What one order costs to build for each pin, so that none is begun that cannot be afforded.
-            let price = [300.0, 300.0, 100.0, 2000.0][job / self.lanes] * graph.pins() as f64;
-            let smoothing = (allowance.work() / price).clamp(1.0, 256.0);
-            while allowance.used(work) < 1.0 && price < 2.0 * allowance.work() {
-                let state = match job / self.lanes {
-                    0 => greedy(graph, 4.0 * rng.f64() - 2.0, (-7.0 * rng.f64()).exp2(), rng),
-                    1 => eliminate(graph, rng.f64(), (-5.0 * rng.f64()).exp2(), rng),
-                    2 => sweep(graph, smoothing.powf(rng.f64().sqrt()) as usize, (7.0 * rng.f64()).exp2(), rng),
-                    _ => partition(graph, 0.05 + 0.4 * rng.f64(), rng),
-                };
+            while allowance.used(work) < 1.0 && affordable > 0.5 {
+                let state = builder.build(graph, affordable, rng);
                 work += 1.5 * state.work;
                 found.push(self.scored(state));
                 found.sort_by_key(|order| key(order.score));
@@ -136,8 +165,7 @@ impl Race {
         // The first round has as many jobs as can each get a useful number of sweeps.
         let useful = if cap.is_some() { 3000.0 } else { 500.0 };
         let sweeps = self.share(share, known).work() / Self::sweep_work(graph) / useful;
-        let rounds =
-            (1..=6).rev().find(|&rounds| (rounds << (rounds - 1)) as f64 <= sweeps).unwrap_or(1).max(2.0 as usize);
+        let rounds = (2..=6).rev().find(|&rounds| (rounds << (rounds - 1)) as f64 <= sweeps).unwrap_or(2);
         for round in 0..rounds {
             let each = 1 << (rounds - 1 - round);
             // With many lanes, the later rounds run several copies of the few best.
@@ -157,10 +185,10 @@ impl Race {
     }
 
     fn improve(&self, graph: &Graph, start: &Tree, cap: Option<Cap>, allowance: Allowance, mut rng: Rng) -> Scored {
-        let hot = 0.15 * (2.5 * rng.f64()).exp2();
+        let hot = WARM * (2.5 * rng.f64()).exp2();
         let mut walk = Walk::new(graph, start, (self.objective, cap), allowance, rng);
         if cap.is_some() {
-            walk.fit(walk.sweeps_to_fit(0.3), 0.15, 0.05);
+            walk.fit(walk.sweeps_to_fit(0.3), WARM, 0.05);
             walk.reslice(0.9);
         } else {
             walk.cool([hot, 0.05], 0.0, 0.8);

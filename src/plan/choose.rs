@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use super::Options;
 use super::body::Body;
 use super::fit::Fitter;
-use super::{Given, Options};
 use crate::backend::Backend;
 use crate::error::{Error, Result};
 use crate::order::{self, Cap, Network, Objective, Tree};
@@ -86,11 +86,12 @@ pub(super) fn order(
             contenders.extend(body.map(|body| (tree, body)));
             break;
         }
+        needed = needed.min(body.as_ref().filter(|_| options.min_slices <= 1).map_or(usize::MAX, Body::peak));
         // This way does not depend on the limit until it stops, so the least that it needs can be promised.
         if place == 0 && (by_price || contenders.is_empty()) {
             match fitter.shrink((tree, body), None)? {
                 Ok(fitted) => contenders.push(fitted),
-                Err(least) => needed = least,
+                Err(least) => needed = needed.min(least),
             }
         }
     }

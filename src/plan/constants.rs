@@ -9,7 +9,7 @@ use crate::backend::Backend;
 use crate::error::Result;
 use crate::order::{self, Pairs, Tree};
 use crate::spec::{Contraction, Factor, TensorDesc};
-use crate::types::{Modes, Unary};
+use crate::types::Unary;
 
 /// The order is chosen as if the plan were to be run this many times.
 const CALLS: usize = 1 << 16;

@@ -11,7 +11,7 @@ use super::sums::Sums;
 use crate::backend::{Backend, Binding, Buffer, CompileOptions};
 use crate::error::Result;
 use crate::program::{Argument, Ending, Graph, Node};
-use crate::types::{Mode, Modes, Scalar, Strides};
+use crate::types::{Mode, Scalar, Strides};
 
 /// The arguments of every stage are the inputs, the result, those for rescaling, and the held values.
 pub(super) struct Sliced {

@@ -15,9 +15,9 @@ mod errors;
 #[cfg(feature = "cli")]
 mod files;
 mod grammar;
+mod jobs;
 #[cfg(all(feature = "cli", unix))]
 mod manual;
-mod jobs;
 #[cfg(feature = "cli")]
 mod networks;
 mod orders;

@@ -105,7 +105,9 @@ impl Job<'_> {
                 scope.spawn(move || {
                     let mut deliver =
                         |chunk, part| _ = queue.stop.fetch_or(sender.send(Ok((chunk, part))).is_err(), Relaxed);
-                    worker.work(queue, &mut deliver).or_else(|error| sender.send(Err(error))).ok();
+                    if let Err(error) = worker.work(queue, &mut deliver) {
+                        sender.send(Err(error)).ok();
+                    }
                 });
             }
             drop(sender);
