@@ -5,7 +5,7 @@ use smallvec::{SmallVec, smallvec};
 use super::graph::{Graph, Node, Read};
 use super::{Access, Epilogue, Input, Place, Step};
 use crate::spec::{Factor, RowOperation, TensorDesc};
-use crate::types::{Binary, Extents, Precision, Reduce, Reducer, Unary};
+use crate::types::{Binary, Extents, Layout, Precision, Reduce, Reducer, Unary};
 
 /// One pass over the rows of a tensor. The arguments are the input, the values and any indices.
 #[derive(Clone, Debug)]
@@ -91,6 +91,29 @@ impl Rows {
 
     pub fn input(&self) -> &Input {
         &self.step.inputs[0]
+    }
+
+    /// Each argument, with all its elements that the work touches. The first axes are the step's.
+    pub fn layouts(&self) -> impl Iterator<Item = (&Access, Layout)> {
+        let (count, indices, [value_place, index_place]) = match &self.task {
+            Task::Softmax => (1, None, [0; 2]),
+            Task::Search(search) => (search.count, search.indices.as_ref(), search.places),
+        };
+        let accesses = [&self.input().access, &self.step.output].into_iter().chain(indices);
+        accesses.zip([0, value_place, index_place]).map(move |(access, place)| {
+            let shape = self.step.extents.iter().copied().chain([count]).collect();
+            (access, Layout { shape, strides: access.strides.iter().copied().chain([place]).collect() })
+        })
+    }
+
+    /// The arguments, in order.
+    #[cfg(feature = "wgpu")]
+    pub fn accesses_mut(&mut self) -> impl Iterator<Item = &mut Access> {
+        let indices = match &mut self.task {
+            Task::Softmax => None,
+            Task::Search(search) => search.indices.as_mut(),
+        };
+        self.step.accesses_mut().chain(indices)
     }
 }
 

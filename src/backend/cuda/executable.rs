@@ -15,9 +15,10 @@ use super::operation::{Argument, Code, Operation, workspace, workspace_offset};
 use super::queue::{DeviceBuffer, Queue};
 use super::route::{Allowance, Route};
 use super::tune;
+use crate::backend::gpu::{self, Source};
 use crate::backend::{Binding, CompileOptions, Executable, Memory};
 use crate::error::{Error, Result};
-use crate::program::{Group, Place, Program};
+use crate::program::{Group, Place, Program, Rows};
 use crate::types::Scalar;
 
 /// The words of the longest argument list that needs no allocation.
@@ -122,6 +123,34 @@ pub(crate) struct Compiled {
 }
 
 impl Compiled {
+    /// `None` if the kernels decline the rows.
+    pub fn of_rows(queue: &Arc<Queue>, rows: &Rows) -> Result<Option<Compiled>> {
+        let card = queue.card;
+        let Some(recipe) = gpu::rows::recipe(rows, &card.model.limits) else { return Ok(None) };
+        let codes: Vec<Code> =
+            recipe.launches.iter().map(|launch| Code::Portable(Box::new(launch.kernel.clone()))).collect();
+        let mut commands = Vec::new();
+        for (launch, function) in
+            recipe.launches.iter().zip(card.kernels.get(&card.context, &codes.iter().collect::<Vec<_>>()))
+        {
+            let pointers = launch.buffers.iter().map(|&source| match source {
+                Source::Place(place) => Argument::Pointer(place),
+                Source::Workspace(region) => Argument::Pointer(workspace(recipe.workspace_offset(region))),
+            });
+            let arguments = pointers.chain(launch.parameters.iter().copied().map(Argument::Value)).collect();
+            commands.push(Command::Kernel {
+                function: function?,
+                blocks: launch.blocks as u32,
+                arguments,
+                as_structure: false,
+            });
+        }
+        let sizes = rows.layouts().map(|(access, _)| access.dtype.size()).collect();
+        let (graphs, bytes) =
+            (Graphs::new(commands.len(), recipe.seconds), recipe.workspace_offset(1) + recipe.workspace[1]);
+        Ok(Some(Compiled { queue: queue.clone(), graphs, commands, sizes, temporaries: Vec::new(), bytes }))
+    }
+
     pub fn new(queue: &Arc<Queue>, program: &Program, options: CompileOptions) -> Result<Compiled> {
         let (card, allowed) = (queue.card, program.workspace());
         let declined = || Error::Compilation { kernel: "of a step".into(), log: "no kernel family can run it".into() };

@@ -65,3 +65,13 @@ impl Fence {
         status.map_or(Ok(()), |status| self.context.check("queued work", status))
     }
 }
+
+impl crate::backend::Fence for Fence {
+    fn is_done(&self) -> Result<bool> {
+        self.poll(None).transpose().map(|reached| reached.is_some())
+    }
+
+    fn wait(&self) -> Result<()> {
+        Fence::wait(self)
+    }
+}

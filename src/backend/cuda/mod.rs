@@ -28,7 +28,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::{Backend, Buffer, Capabilities, CompileOptions, Executable, Memory};
 use crate::error::Result;
-use crate::program::{CostModel, Estimate, Group, Program};
+use crate::program::{CostModel, Estimate, Group, Program, Rows};
 use card::Card;
 use executable::Compiled;
 pub(crate) use executable::address;
@@ -133,6 +133,14 @@ impl Backend for Cuda {
 
     fn compile(&self, program: &Program, options: CompileOptions) -> Result<Box<dyn Executable>> {
         Ok(Box::new(Compiled::new(&self.queue, program, options)?))
+    }
+
+    fn compile_rows(&self, rows: &Rows) -> Result<Option<Box<dyn Executable>>> {
+        Ok(Compiled::of_rows(&self.queue, rows)?.map(|compiled| Box::new(compiled) as _))
+    }
+
+    fn fence(&self) -> Result<Option<Arc<dyn super::Fence>>> {
+        Ok(Some(Arc::new(Fence::new(&self.queue)?)))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -7,6 +7,7 @@ mod launch;
 mod limits;
 pub(crate) mod print;
 mod registers;
+pub(crate) mod rows;
 mod small;
 #[cfg(test)]
 mod tests;

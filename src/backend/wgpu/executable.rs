@@ -11,6 +11,7 @@ use super::context::{Context, lock};
 use super::cut::{Cut, PARTIALS, Window};
 use super::memory::{self, DeviceBuffer};
 use super::pipeline::Pipeline;
+use super::rows::Share;
 use crate::backend::gpu::print::wgsl;
 use crate::backend::gpu::{Launch, Parameter, Recipe, Source};
 use crate::backend::{Binding, Executable};
@@ -107,6 +108,24 @@ pub(super) fn compile(
             }
         }
     }
+    Ok(Dispatches { context: Arc::clone(context), dispatches, scratch, uniforms: Mutex::default() })
+}
+
+pub(super) fn compile_shares(context: &Arc<Context>, shares: &[Share]) -> Result<Dispatches> {
+    let mut dispatches = Vec::new();
+    for Share { recipe, windows } in shares {
+        let locate = |source: Source| match source {
+            Source::Place(Place::Argument(number)) => (Home::Argument(number), windows[number].0, windows[number].1),
+            Source::Workspace(region) => (Home::Scratch(region), 0, 0),
+            Source::Place(place) => unreachable!("rows name {place:?}, but have only arguments"),
+        };
+        let seconds = recipe.seconds / recipe.launches.len() as f64;
+        for launch in &recipe.launches {
+            dispatches.push(Dispatch::new(launch, &context.pipeline(&launch.kernel)?, seconds, locate));
+        }
+    }
+    let scratch =
+        [0, 1].map(|region| shares.iter().map(|share| share.recipe.workspace[region]).max().unwrap_or(0)).to_vec();
     Ok(Dispatches { context: Arc::clone(context), dispatches, scratch, uniforms: Mutex::default() })
 }
 

@@ -4,8 +4,10 @@ mod adapter;
 mod context;
 mod cut;
 mod executable;
+mod fence;
 mod memory;
 mod pipeline;
+mod rows;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -18,9 +20,9 @@ pub(crate) use context::Context;
 pub(crate) use memory::DeviceBuffer;
 
 use super::gpu::{self, Candidate};
-use super::{Backend, Buffer, Capabilities, CompileOptions, Executable, Memory};
+use super::{Backend, Buffer, Capabilities, CompileOptions, Executable, Fence, Memory};
 use crate::error::Result;
-use crate::program::{CostModel, Estimate, Group, Program};
+use crate::program::{CostModel, Estimate, Group, Program, Rows};
 
 /// One wgpu device and its queue.
 pub(crate) struct Wgpu(pub Arc<Context>);
@@ -58,6 +60,15 @@ impl Backend for Wgpu {
             measured.or_else(|| gpu::choose(group, &self.0.limits).map(Candidate::recipe))
         };
         Ok(Box::new(executable::compile(&self.0, program, &pick)?))
+    }
+
+    fn compile_rows(&self, rows: &Rows) -> Result<Option<Box<dyn Executable>>> {
+        let Some(shares) = rows::shares(&self.0, rows) else { return Ok(None) };
+        Ok(Some(Box::new(executable::compile_shares(&self.0, &shares)?)))
+    }
+
+    fn fence(&self) -> Result<Option<Arc<dyn Fence>>> {
+        Ok(Some(Arc::new(fence::Submission::new(&self.0)?)))
     }
 
     fn synchronize(&self) -> Result<()> {

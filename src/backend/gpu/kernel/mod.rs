@@ -8,6 +8,7 @@ mod builder;
 mod expr;
 mod memory;
 mod operators;
+mod order;
 mod tree;
 mod value;
 

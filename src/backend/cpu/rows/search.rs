@@ -1,0 +1,190 @@
+//! The first elements of each row, by integer keys that order as the search does.
+
+use std::cmp::Reverse;
+use std::slice;
+
+use super::{Bands, Origins, Work};
+use crate::backend::cpu::isa::{Isa, Routine};
+use crate::backend::cpu::pass::{self, Pass};
+use crate::backend::cpu::transfer::{Loader, same_bits};
+use crate::program::Search;
+use crate::types::{DType, Reducer};
+
+/// The elements that one comparison of their greatest key can dismiss, when several places are wanted.
+const BLOCK: usize = 16;
+
+/// A type that holds every element of some compute dtypes.
+trait Ranked: Copy + Send + Sync + 'static {
+    type Key: Copy + Ord;
+    /// The better element has the greater key. NaN has the greatest, and both zeros the same.
+    fn key(self, least: bool) -> Self::Key;
+}
+
+macro_rules! ranked {
+    ($($float:ty => $key:ty),*; $($integer:ty),*) => {
+        $(impl Ranked for $float {
+            type Key = $key;
+            #[inline(always)]
+            fn key(self, least: bool) -> $key {
+                let (bits, size) = (self.to_bits() as $key, self.abs().to_bits() as $key);
+                if self.is_nan() { <$key>::MAX } else if (bits < 0) != least { -size } else { size }
+            }
+        })*
+        $(impl Ranked for $integer {
+            type Key = $integer;
+            #[inline(always)]
+            fn key(self, least: bool) -> $integer {
+                if least { !self } else { self }
+            }
+        })*
+    };
+}
+ranked!(f32 => i32, f64 => i64; i32, i64, u64);
+
+/// Elements that may be among the first, with their indices.
+struct Shortlist<T: Ranked> {
+    count: usize,
+    least: bool,
+    entries: Vec<(T, usize)>,
+    /// The key that a later element must exceed.
+    bar: Option<T::Key>,
+}
+
+impl<T: Ranked> Shortlist<T> {
+    /// Keeps the first `count` entries, of which there are at least so many.
+    fn trim(&mut self) {
+        let least = self.least;
+        let last = self.entries.select_nth_unstable_by_key(self.count - 1, |&(x, at)| (Reverse(x.key(least)), at)).1;
+        self.bar = Some(last.0.key(least));
+        self.entries.truncate(self.count);
+    }
+}
+
+/// Offers `len` elements, of which the first has index `first`, to a shortlist.
+struct Offer;
+
+impl<T: Ranked> Routine<*mut Shortlist<T>, *const T, usize, usize> for Offer {
+    #[inline(always)]
+    unsafe fn run(list: *mut Shortlist<T>, elements: *const T, len: usize, first: usize) {
+        // SAFETY: the caller lends the list, and the elements are a row of a loaded tile.
+        let (list, elements) = unsafe { (&mut *list, slice::from_raw_parts(elements, len)) };
+        let (least, size) = (list.least, if list.count == 1 { len } else { BLOCK });
+        for (block, first) in elements.chunks(size).zip((first..).step_by(size)) {
+            let best = Some(block.iter().fold(block[0].key(least), |best, x| best.max(x.key(least))));
+            if best <= list.bar {
+                continue;
+            }
+            if list.count == 1 {
+                let is_best = |x: &T| Some(x.key(least)) == best;
+                let mut parts = block.chunks(2 * BLOCK);
+                let skipped =
+                    2 * BLOCK * parts.position(|part| part.iter().fold(false, |any, x| any | is_best(x))).unwrap_or(0);
+                let at = skipped + block[skipped..].iter().position(is_best).unwrap_or(0);
+                list.entries.clear();
+                list.entries.push((block[at], first + at));
+                list.bar = best;
+                continue;
+            }
+            let bar = list.bar;
+            list.entries.extend(block.iter().copied().zip(first..).filter(|(x, _)| Some(x.key(least)) > bar));
+            if list.entries.len() >= 2 * list.count {
+                list.trim();
+            }
+        }
+    }
+}
+
+struct Searcher<T: Ranked> {
+    bands: Bands,
+    search: Search,
+    work: DType,
+    loader: Loader,
+    offer: unsafe fn(*mut Shortlist<T>, *const T, usize, usize),
+    /// To the values' dtype, unless that changes no bit.
+    narrow: Option<Pass>,
+}
+
+pub(super) fn work(isa: Isa, bands: Bands, search: &Search) -> Box<dyn Work> {
+    fn of<T: Ranked>(isa: Isa, bands: Bands, search: &Search, work: DType) -> Box<dyn Work> {
+        let (loader, values) = (bands.loader(isa, work), bands.step.output.dtype);
+        let narrow = (!same_bits(work, values)).then(|| pass::convert(isa, work, values));
+        let offer = isa.compiled::<Offer, *mut Shortlist<T>, _, _, _>();
+        Box::new(Searcher { bands, search: search.clone(), work, loader, offer, narrow })
+    }
+    match bands.step.compute {
+        DType::F32 => of::<f32>(isa, bands, search, DType::F32),
+        DType::F64 => of::<f64>(isa, bands, search, DType::F64),
+        DType::U64 => of::<u64>(isa, bands, search, DType::U64),
+        DType::U32 | DType::I64 => of::<i64>(isa, bands, search, DType::I64),
+        _ => of::<i32>(isa, bands, search, DType::I32),
+    }
+}
+
+impl<T: Ranked> Searcher<T> {
+    /// # Safety
+    /// The origins are those of the step's tensors, and no other thread writes `row`.
+    unsafe fn deliver(&self, origins: &Origins, row: usize, list: &mut Shortlist<T>) {
+        let (bands, output, least) = (&self.bands, &self.bands.step.output, list.least);
+        list.entries.sort_unstable_by_key(|&(x, at)| (Reverse(x.key(least)), at));
+        let start = |argument: usize, access| {
+            origins.0[argument].wrapping_offset(bands.offset(access, 0..bands.step.kept, row))
+        };
+        let (values, indices) =
+            (start(1, output), self.search.indices.as_ref().map(|access| (start(2, access), access.dtype.size())));
+        for (place, (value, index)) in (0..).zip(list.entries.drain(..).take(list.count)) {
+            let (to, from) = (
+                values.wrapping_offset(place * self.search.places[0] * output.dtype.size() as isize),
+                (&raw const value).cast(),
+            );
+            // SAFETY: the places lie inside the outputs, which are aligned for their dtypes.
+            unsafe {
+                match self.narrow {
+                    Some(narrow) => narrow(to, from, from, 1),
+                    None => to.cast::<T>().write(value),
+                }
+                match indices {
+                    Some((start, 4)) => start.cast::<u32>().offset(place * self.search.places[1]).write(index as u32),
+                    Some((start, _)) => start.cast::<u64>().offset(place * self.search.places[1]).write(index as u64),
+                    None => {}
+                }
+            }
+        }
+        list.bar = None;
+    }
+}
+
+impl<T: Ranked> Work for Searcher<T> {
+    fn bands(&self) -> &Bands {
+        &self.bands
+    }
+
+    unsafe fn run(&self, origins: &Origins, tasks: &mut dyn Iterator<Item = usize>) {
+        let (bands, step) = (&self.bands, &self.bands.step);
+        let (input, rank) = (&step.inputs[0].access, step.extents.len());
+        let mut buffers = [bands.buffer(self.work), bands.buffer(self.work)];
+        let buffers = buffers.each_mut().map(|buffer| buffer.as_mut_ptr().cast::<u8>());
+        let (count, least) = (self.search.count, step.reducer == Reducer::Min);
+        let mut lists: Vec<_> =
+            (0..bands.height).map(|_| Shortlist { count, least, entries: Vec::new(), bar: None }).collect();
+        for rows in tasks.map(|band| bands.rows(band)) {
+            let origin = origins.0[0].wrapping_offset(bands.offset(input, 0..step.kept, rows.start));
+            let mut first = 0;
+            while first < step.terms() {
+                let len = bands.chunk.min(step.extents[rank - 1] - first % step.extents[rank - 1]);
+                let from = origin.wrapping_offset(bands.offset(input, step.kept..rank, first));
+                // SAFETY: the tile lies inside the input, and the buffers hold it. It then has `len` elements a row.
+                unsafe {
+                    let tile = self.loader.load(bands.variant(rows.len(), len), from, buffers, &[]).cast::<T>();
+                    for (row, list) in lists[..rows.len()].iter_mut().enumerate() {
+                        (self.offer)(list, tile.add(row * len), len, first);
+                    }
+                }
+                first += len;
+            }
+            for (row, list) in rows.zip(&mut lists) {
+                // SAFETY: the caller's promises.
+                unsafe { self.deliver(origins, row, list) };
+            }
+        }
+    }
+}
