@@ -14,6 +14,7 @@ mod cuda;
 mod errors;
 #[cfg(feature = "cli")]
 mod files;
+mod gradients;
 mod grammar;
 mod jobs;
 #[cfg(all(feature = "cli", unix))]
@@ -21,6 +22,9 @@ mod manual;
 #[cfg(feature = "cli")]
 mod networks;
 mod orders;
+mod operations;
 mod properties;
+mod reductions;
 mod reliability;
 mod slicing;
+mod toolkit;
