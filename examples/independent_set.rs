@@ -30,7 +30,8 @@ fn main() -> Result<(), Error> {
 
     // Each block of 2×2 squares holds at most one king.
     let square = |row: i64, column: i64| (row < 8 && (0..8).contains(&column)).then_some(8 * row + column);
-    let moves = |v: i64| [(0, 1), (1, -1), (1, 0), (1, 1)].map(|(down, right)| Some([v, square(v / 8 + down, v % 8 + right)?]));
+    let moves =
+        |v: i64| [(0, 1), (1, -1), (1, 0), (1, 1)].map(|(down, right)| Some([v, square(v / 8 + down, v % 8 + right)?]));
     let size = largest_independent_set(64, &(0..64).flat_map(moves).flatten().collect::<Vec<_>>(), &device)?;
     println!("{size} kings fit a chessboard in peace, on {device}");
     assert_eq!(size, 16.0);

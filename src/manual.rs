@@ -13,4 +13,5 @@ pages! {
     devices: "../docs/devices.md",
     planner: "../docs/planner.md",
     semantics: "../docs/semantics.md",
+    toolkit: "../docs/toolkit.md",
 }

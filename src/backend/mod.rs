@@ -111,9 +111,7 @@ pub(crate) trait Backend: CostModel + Any + Send + Sync {
     }
 
     /// `None` declines rows that are too long for the device to take one at a time.
-    fn compile_rows(&self, _rows: &Rows) -> Result<Option<Box<dyn Executable>>> {
-        Ok(None)
-    }
+    fn compile_rows(&self, rows: &Rows) -> Result<Option<Box<dyn Executable>>>;
 }
 
 /// A compiled program. It holds no operand and no scratch memory, and many threads may run it at once.

@@ -191,3 +191,33 @@ fn devices_lists_each_backend() {
         assert!(listing.lines().any(|line| line.starts_with(&name)), "no {name} in\n{listing}");
     }
 }
+
+#[test]
+fn run_takes_a_semiring() {
+    let folder = matrices();
+    for device in devices() {
+        let run =
+            |name| folder.succeeds(&["run", "--device", device.name(), "--semiring", name, "ij,ji", "a.npy", "b.npy"]);
+        assert_eq!(["max-plus", "min-plus", "max-times"].map(run), ["10.\n", "0.\n", "25.\n"]);
+        // The six sums are 0, 3, 6, 4, 7 and 10.
+        assert!(run("log-sum-exp").starts_with("10.069"));
+    }
+    folder.fails(&["run", "--semiring", "tropical", "ij", "a.npy"], 2, &["max-plus"]);
+}
+
+#[test]
+fn the_environment_names_the_default_device() {
+    let folder = matrices();
+    let run = |name: &str, flags: &[&str]| {
+        let mut command = folder.command(&[&["run", "--show-plan"], flags, &["ij->", "a.npy"]].concat());
+        let output = command.env("EINFOLD_DEVICE", name).output().unwrap();
+        (output.status.code(), String::from_utf8(output.stderr).unwrap())
+    };
+    for device in devices() {
+        let (status, plan) = run(device.name(), &[]);
+        assert!(status == Some(0) && plan.contains(&format!("on {device}")), "{plan}");
+    }
+    let (status, message) = run("abacus", &[]);
+    assert!(status == Some(2) && message.contains("EINFOLD_DEVICE"), "{message}");
+    assert_eq!(run("abacus", &["--device", "cpu"]).0, Some(0));
+}

@@ -21,8 +21,8 @@ mod jobs;
 mod manual;
 #[cfg(feature = "cli")]
 mod networks;
-mod orders;
 mod operations;
+mod orders;
 mod properties;
 mod reductions;
 mod reliability;

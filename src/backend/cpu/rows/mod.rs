@@ -10,8 +10,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::isa::Isa;
 use super::threads::Threads;
 use super::transfer::{Frame, Loader, widest};
+use crate::backend::stop::Stop;
 use crate::backend::{Binding, Executable, Memory};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::program::{Access, Rows, Step, Task};
 use crate::types::{DType, Scalar};
 
@@ -137,15 +138,18 @@ impl Executable for Run {
         }
         let (bands, next) = (self.work.bands(), AtomicUsize::new(0));
         let (count, elements) = (bands.count(), bands.step.outputs() * bands.step.terms());
-        let serve = |_| {
-            let mut bands = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&b| b < count);
-            // SAFETY: the caller vouches for the arguments, and the counter gives each band to one thread.
-            unsafe { self.work.run(&origins, &mut bands) }
-        };
-        match (elements / ELEMENTS_A_WORKER).min(count).min(self.threads.count()) {
-            0 | 1 => serve(0),
-            workers => self.threads.run(workers, &serve),
-        }
-        Ok(())
+        Stop::with(|stop| {
+            let serve = |_| {
+                let mut bands = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+                    .take_while(|&b| b < count && !stop.is_set());
+                // SAFETY: the caller vouches for the arguments, and the counter gives each band to one thread.
+                unsafe { self.work.run(&origins, &mut bands) }
+            };
+            match (elements / ELEMENTS_A_WORKER).min(count).min(self.threads.count()) {
+                0 | 1 => serve(0),
+                workers => self.threads.run(workers, &serve),
+            }
+            if stop.is_set() { Err(Error::Cancelled) } else { Ok(()) }
+        })
     }
 }
