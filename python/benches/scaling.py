@@ -6,6 +6,7 @@ import time
 import distributed
 import numpy as np
 
+import einfold
 import einfold.dask
 
 # Every pair of four labels shares a matrix, which takes 2·extent⁴ operations in any order.
@@ -19,6 +20,9 @@ def main() -> None:
     args = parser.parse_args()
     arrays = np.random.default_rng(0).standard_normal((6, args.extent, args.extent))
     base = None
+    for name, limit in (("unsliced", 2**40), ("within a task's memory", 2**28)):
+        plan = einfold.contract_path(EXPRESSION, *arrays, max_bytes=limit)[1]
+        print(f"{name}: {plan.opt_cost:.3g} operations, {plan.slices} slices, {plan.peak_memory:.3g} bytes")
     for workers in args.workers:
         cluster = distributed.LocalCluster(
             n_workers=workers,
@@ -34,7 +38,7 @@ def main() -> None:
             result = einfold.dask.contract(EXPRESSION, *arrays, client=client, max_bytes=2**28)
             seconds = time.perf_counter() - start
         base = base or seconds * workers
-        print(f"{workers:3} workers {seconds:8.2f} s  efficiency {base / seconds / workers:4.0%}  result {result!r}")
+        print(f"{workers:3} workers {seconds:8.2f} s  efficiency {base / seconds / workers:4.0%}  result {result}")
 
 
 if __name__ == "__main__":

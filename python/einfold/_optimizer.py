@@ -30,6 +30,8 @@ class Optimizer(PathOptimizer):
             raise ValueError("give seconds or trials, not both")
         if trials is not None and trials < 1:
             raise ValueError(f"trials is {trials}, but must be at least 1")
+        if not 0 <= seed < 2**64:
+            raise ValueError(f"seed is {seed}, but must be within 0 to 2**64 - 1")
         self._options = Options(search=None if seconds is None and trials is None else Search(seconds, trials, seed))
 
     def __call__(

@@ -19,7 +19,7 @@ KNOWN = {
     "test_different_paths[[][gG]]": "long double is not supported",
     "test_subscript_range": "integer subscripts go beyond 51",
     "test_einsum_0d_out": "a float is not narrowed into an integer `out` under casting='safe', whatever `optimize` is",
-    "test_memory_contraints": "it expects NumPy's own paths; einfold meets a limit by slicing",
+    "test_memory_con*traints": "it expects NumPy's own paths; einfold meets a limit by slicing",
     "test_long_paths": "it expects NumPy's own paths",
     "test_path_type_input": "it expects NumPy's own path for `optimize=True`",
     "test_edge_paths": "it expects NumPy's own paths",

@@ -45,6 +45,16 @@ def test_dtypes(client: Any, dtype: str) -> None:
     assert_array_equal(contract("ij,jk,kl", a, a.T, a, client=client, parts=4), a @ a.T @ a, strict=True)
 
 
+@pytest.mark.parametrize("device", ["cuda", "wgpu"])
+def test_workers_compute_on_a_gpu(client: Any, device: str) -> None:
+    arrays = [np.sign(array[:12, :12]).astype("f4") for array in ARRAYS]
+    try:
+        want = einfold.contract(CLIQUE + "a", *arrays, device=device)
+    except RuntimeError as error:
+        pytest.skip(str(error))
+    assert_array_equal(contract(CLIQUE + "a", *arrays, client=client, parts=5, device=device), want, strict=True)
+
+
 def test_bad_calls_fail_before_any_task(client: Any) -> None:
     with pytest.raises(ValueError, match="label j"):
         contract("ij,jk", np.ones((2, 3)), np.ones((4, 2)), client=client)
