@@ -5,6 +5,19 @@ import numpy as np
 
 from ._options import Options, Search
 
+__all__ = [
+    "Device",
+    "Gradients",
+    "PathError",
+    "Plan",
+    "Signature",
+    "Tensor",
+    "__version__",
+    "check",
+    "draw",
+    "find_path",
+]
+
 __version__: str
 
 class PathError(RuntimeError): ...
