@@ -29,6 +29,11 @@ pub fn report(line: impl std::fmt::Display) {
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
+/// The number in an environment variable, if it is set.
+pub fn setting(variable: &str) -> Option<u64> {
+    std::env::var(variable).ok().map(|value| value.parse().unwrap_or_else(|_| panic!("{variable} is not a number")))
+}
+
 /// Whether the comma-separated list in `variable` has `item`, if it is set.
 fn listed(variable: &str, item: &str) -> Option<bool> {
     let list = std::env::var(variable).ok().filter(|list| !list.is_empty())?;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use einfold::{DType, Device, Tensor};
 
-use crate::devices::{device, report};
+use crate::devices::{device, report, setting};
 use crate::reference::{Array, Case, Dice, Fill, Oracle, Slicing, Value};
 
 /// A run stops early once this many cases have failed.
@@ -19,10 +19,6 @@ struct Tally {
     /// How many cases each kernel family took part in.
     families: BTreeMap<&'static str, u64>,
     faults: Vec<String>,
-}
-
-fn setting(variable: &str) -> Option<u64> {
-    std::env::var(variable).ok().map(|value| value.parse().unwrap_or_else(|_| panic!("{variable} is not a number")))
 }
 
 /// Runs `EINFOLD_TEST_CASES` cases, or else `usual`, from seed `EINFOLD_TEST_SEED` on. On a GPU most of the time goes

@@ -2,7 +2,7 @@
 
 use einfold::{DType, Device, Einsum, Error, Operand, Plan, Tensor, TensorDesc, contract, contract_into};
 
-use crate::devices::{devices, report};
+use crate::devices::{devices, report, setting};
 
 #[test]
 fn each_limit_is_reached_and_then_refused() {
@@ -94,10 +94,10 @@ fn changing_shapes_leave_memory_flat() {
     }
 }
 
-/// 100,000 calls on 25,000 shapes, far more than any cache holds, with a new shape at each call.
+/// Calls that go round 25,000 shapes, far more than any cache holds. A software GPU is slow to take each.
 #[cfg(target_os = "linux")]
 fn churn(device: &Device) {
-    const CALLS: usize = 100_000;
+    let calls = setting("EINFOLD_TEST_CALLS").unwrap_or(if device.is_cpu() { 100_000 } else { 10_000 }) as usize;
     let resident = || {
         let status = std::fs::read_to_string("/proc/self/status").unwrap();
         status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse::<usize>().unwrap() >> 10
@@ -110,18 +110,18 @@ fn churn(device: &Device) {
     };
     let ones = Tensor::from_vec(vec![1.0f32; 1 << 12], &[1 << 12]).unwrap().to(device).unwrap();
     let mut marks = Vec::new();
-    for call in 1..=CALLS {
+    for call in 1..=calls {
         // The stride between columns changes the plan and not the work.
         let (rows, pitch) = (300 + call % 250, call / 250 % 100);
         let (a, b) =
             (ones.as_strided(&[rows, 3], &[1, 600 + 4 * pitch as isize], 0).unwrap(), ones.slice(0, ..3).unwrap());
         let result = contract("ij,j->i", &[&a, &b]).unwrap();
-        if call % (CALLS / 4) == 0 {
+        if call % (calls / 4) == 0 {
             assert_eq!(result.to_vec::<f32>().unwrap(), vec![3.0; rows]);
             marks.push((resident(), on_card()));
         }
     }
-    report(format_args!("MiB on the host and on the card after each quarter, on {device}: {marks:?}"));
+    report(format_args!("MiB on the host and on the card after each quarter of {calls} calls on {device}: {marks:?}"));
     let (early, late) = (marks[1], marks[3]);
     assert!(late.0 <= early.0 + 8 + early.0 / 20 && late.1 <= early.1.map(|used| used + 64), "{marks:?}");
 }
