@@ -35,7 +35,7 @@ impl Problem {
 fn random_cases_agree_with_the_oracle_when_sliced() {
     for device in devices() {
         let cases = if device.is_cpu() { 600 } else { 16 };
-        let cases = std::env::var("EINFOLD_TEST_CASES").map_or(cases, |count| count.parse().unwrap());
+        let cases = crate::devices::setting("EINFOLD_TEST_CASES").unwrap_or(cases);
         let mut sliced = 0;
         for seed in 0..cases {
             let mut dice = Dice::new(seed, &[]);

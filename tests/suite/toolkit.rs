@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use einfold::{Binary, DType, Device, Error, Mirrored, Tensor, contract_into};
 use num_complex::Complex64;
 
-use crate::devices::devices;
+use crate::devices::{devices, setting};
 use crate::reference::{Array, Dice, Value};
 
 pub type Checked<T = ()> = Result<T, Box<dyn std::error::Error>>;
@@ -16,7 +16,6 @@ pub type Checked<T = ()> = Result<T, Box<dyn std::error::Error>>;
 /// `EINFOLD_TEST_CASES` replaces a count of 150 on all, and scales the others.
 /// A case may fail only for a dtype that its device lacks.
 pub fn for_seeds(count: u64, case: impl Fn(&Device, &mut Dice) -> Checked + Sync) {
-    let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let mut failures = Vec::new();
     for device in devices() {
         let usual = if device.is_cpu() { count } else { count.div_ceil(4) };
