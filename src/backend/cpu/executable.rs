@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use smallvec::SmallVec;
 
+use super::ahead::Ahead;
 use super::family::{Call, Job, Price};
 use super::memory::{self, Lease};
 use super::threads::Threads;
@@ -55,7 +56,7 @@ impl Stage {
                     break;
                 }
                 // SAFETY: the counter gives each task to one thread, and each seat has its own scratch.
-                unsafe { self.job.run(call, task, scratch) }
+                unsafe { self.job.run(call, task, scratch, &Ahead::default()) }
             }
         });
     }
@@ -88,7 +89,7 @@ impl Pipeline {
                 if stage.workers > 1 {
                     stage.run_on(&self.threads, &call);
                 } else {
-                    (0..stage.job.tasks()).for_each(|task| stage.job.run(&call, task, scratch));
+                    (0..stage.job.tasks()).for_each(|task| stage.job.run(&call, task, scratch, &Ahead::default()));
                 }
                 if stop.is_set() {
                     return Err(Error::Cancelled);

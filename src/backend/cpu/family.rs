@@ -1,5 +1,6 @@
 //! What the kernel families have in common: a price, and a job of independent tasks.
 
+use super::ahead::Ahead;
 use super::tiling::{Offsets, TENSORS};
 use crate::backend::stop::Stop;
 use crate::program::{Access, Place};
@@ -44,7 +45,7 @@ pub(super) fn traffic(access: &Access, footprint: f64, bytes: f64, run: usize) -
         _ => 8.0,
     };
     // A run wastes part of a line at its ends, and the prefetcher needs a few lines to find it.
-    let start = if cycles_a_line > 1.0 { 1.5 } else { 0.0 };
+    let start = if cycles_a_line > 1.0 { 1.0 } else { 0.0 };
     bytes * cycles_a_line * (1.0 / LINE as f64 + start / run.max(1) as f64)
 }
 
@@ -76,8 +77,9 @@ pub(super) trait Job: Send + Sync {
 
     /// # Safety
     /// `task` is below `tasks()`, and no other thread runs it. `call` holds the step's tensors. `scratch` has
-    /// [`Price::scratch`] bytes that start on a cache line and have been written before.
-    unsafe fn run(&self, call: &Call<'_>, task: usize, scratch: *mut u8);
+    /// [`Price::scratch`] bytes that start on a cache line and have been written before. `ahead` holds the lines
+    /// that an enclosing job wants next.
+    unsafe fn run<'a>(&'a self, call: &Call<'_>, task: usize, scratch: *mut u8, ahead: &Ahead<'a>);
 
     /// Merges the partial results of a split sum, once all tasks are done.
     ///

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::ahead::{self, Ahead, Line};
 use super::choice::{Choice, tensors};
 use super::family::{Call, Job, LINE, Price, share, traffic};
 use super::isa::Isa;
@@ -63,7 +64,7 @@ impl Plan {
         }
         let mut best: Option<Plan> = None;
         let mut tried = 0;
-        for target in TARGETS {
+        for target in [super::product::knob("F0", TARGETS[0]), super::product::knob("F1", TARGETS[1])] {
             let mut outer = Tiling::new(&group.steps[0], (0..group.outer).rev());
             let target = target.min(group.bytes() as usize / 16).max(TARGETS[0]);
             let most = (target / entry).min(outer.total().div_ceil(ENOUGH_BOXES).max(TARGETS[0] / entry));
@@ -144,7 +145,20 @@ impl Plan {
         let grid = Grid::over(tensors(group), &self.outer);
         let tasks = if workers == 1 { 1 } else { grid.count.min(16 * workers) };
         let chains = self.outer.variants().iter().map(links).collect();
-        Box::new(Fused { grid, chains, locals: offsets[group.locals.len()], tasks })
+        let shape = self.outer.shape();
+        let (mut lines, mut cycles, mut tensor) = (Vec::new(), 0.0, 0);
+        for (whole, step) in group.steps.iter().zip(steps_for(group, &shape, self.interleaved)) {
+            cycles += Choice::for_step(isa, &step).price().cycles;
+            let axes: Shape =
+                shape.iter().copied().chain(whole.extents.iter().copied().enumerate().skip(group.outer)).collect();
+            for access in whole.accesses().filter(|access| !matches!(access.place, Place::Local(_))) {
+                if access.strides[..group.outer].iter().any(|&stride| stride != 0) {
+                    lines.extend(ahead::lines(whole, tensor, access, &axes));
+                }
+                tensor += 1;
+            }
+        }
+        Box::new(Fused { grid, chains, lines, cycles: cycles as usize, locals: offsets[group.locals.len()], tasks })
     }
 }
 
@@ -168,6 +182,9 @@ struct Fused {
     chains: Vec<Vec<Link>>,
     /// The bytes of the locals.
     locals: usize,
+    /// The lines of one box that are far away, and the cycles that a box takes without them.
+    lines: Vec<Line>,
+    cycles: usize,
     tasks: usize,
 }
 
@@ -176,10 +193,12 @@ impl Job for Fused {
         self.tasks
     }
 
-    unsafe fn run(&self, call: &Call<'_>, task: usize, scratch: *mut u8) {
+    unsafe fn run<'a>(&'a self, call: &Call<'_>, task: usize, scratch: *mut u8, ahead: &Ahead<'a>) {
         let mut inner = Call { shared: scratch.wrapping_add(self.locals), ..*call };
         for index in share(self.grid.count, task, self.tasks) {
             let (offsets, variant) = self.grid.locate(index, Offsets::default());
+            let next = self.grid.locate(index + 1, Offsets::default()).0;
+            ahead.aim(&self.lines, |tensor| call.at(tensor, &next), self.cycles);
             for link in &self.chains[variant] {
                 for (origin, source) in inner.origins.iter_mut().zip(&link.sources) {
                     *origin = match *source {
@@ -190,7 +209,7 @@ impl Job for Fused {
                 let own = inner.shared.wrapping_add(link.shared);
                 // SAFETY: the origins are those of the box, and the step's workspace follows the locals.
                 unsafe {
-                    (0..link.job.tasks()).for_each(|task| link.job.run(&inner, task, own));
+                    (0..link.job.tasks()).for_each(|task| link.job.run(&inner, task, own, ahead));
                     if call.stop.is_set() {
                         return;
                     }

@@ -1,5 +1,6 @@
 //! The CPU backend. `docs/cpu.md` describes its families and how they are chosen.
 
+mod ahead;
 mod cascade;
 mod choice;
 mod executable;

@@ -5,6 +5,7 @@ use std::ptr;
 
 use smallvec::SmallVec;
 
+use super::ahead::Ahead;
 use super::isa::{Isa, Routine};
 use super::transpose;
 
@@ -21,7 +22,7 @@ pub(super) type Routes = SmallVec<[Route; 8]>;
 /// Byte offsets of the source and of the target.
 type Pair = (isize, isize);
 
-type Kernel = unsafe fn(*const Mover, *mut u8, *const u8, ());
+type Kernel = unsafe fn(*const Mover, *mut u8, *const u8, *const ());
 
 /// What is done at each offset of a mover's tables.
 #[derive(Clone, Debug)]
@@ -93,7 +94,7 @@ impl Method {
             Leaf::Run(bytes) => 2.0 + bytes.div_ceil(32) as f64,
             Leaf::Fill(repeats) => 3.0 + (repeats * self.size).div_ceil(32) as f64,
             Leaf::Transpose(source, target, side) => {
-                4.0 + (count(source).div_ceil(*side) * count(target).div_ceil(*side) * side) as f64 * 2.5
+                4.0 + (count(source).div_ceil(*side) * count(target).div_ceil(*side) * side) as f64 * 3.0
             }
         };
         15.0 + leaf * count(&self.rest) as f64
@@ -107,6 +108,8 @@ pub(super) struct Mover {
     inner: Vec<Pair>,
     /// The bytes of a run, or the repeats of a fill.
     length: usize,
+    /// The cycles for each entry of `outer`, or for each row of squares.
+    cycles: usize,
     /// For a transpose: where each dense row of the source starts, and each of the target.
     sources: Vec<isize>,
     targets: Vec<isize>,
@@ -128,6 +131,7 @@ fn table(routes: &[Route], size: usize) -> Vec<Pair> {
 impl Mover {
     /// The box is walked in the order of the source if `gathers`, else in that of the target.
     pub fn new(isa: Isa, method: Method, gathers: bool) -> Mover {
+        let whole = method.cycles() as usize;
         let Method { size, leaf, mut rest } = method;
         rest.sort_by_key(|route| if gathers { route.from } else { route.to }.unsigned_abs().wrapping_sub(1));
         let (mut split, mut entries) = (0, 1);
@@ -143,7 +147,7 @@ impl Mover {
                 }
             };
         }
-        let (mut length, mut sources, mut targets) = (0, Vec::new(), Vec::new());
+        let (mut length, mut sources, mut targets, mut square_rows) = (0, Vec::new(), Vec::new(), None);
         let kernel: Kernel = match leaf {
             Leaf::Element => by_size!(size, Element, 1 2 4 8),
             Leaf::Fill(repeats) => {
@@ -160,45 +164,56 @@ impl Mover {
             Leaf::Transpose(source, target, side) => {
                 sources = table(&target, size).into_iter().map(|(from, _)| from).collect();
                 targets = table(&source, size).into_iter().map(|(_, to)| to).collect();
+                square_rows = Some(if gathers { sources.len() } else { targets.len() }.div_ceil(side));
                 transpose::select(isa, size, side, Transposes { isa, gathers })
             }
         };
-        Mover {
-            kernel,
-            outer: table(&rest[split..], size),
-            inner: table(&rest[..split], size),
-            length,
-            sources,
-            targets,
-        }
+        let (outer, inner) = (table(&rest[split..], size), table(&rest[..split], size));
+        let cycles = whole / outer.len() / square_rows.map_or(1, |rows| rows * inner.len());
+        Mover { kernel, outer, inner, length, cycles, sources, targets }
     }
 
     /// # Safety
     /// Both pointers hold the box in their layouts, and the two do not overlap.
     #[inline]
-    pub unsafe fn run(&self, to: *mut u8, from: *const u8) {
+    pub unsafe fn run(&self, to: *mut u8, from: *const u8, ahead: &Ahead<'_>) {
         // SAFETY: the kernel visits the box and nothing else.
-        unsafe { (self.kernel)(self, to, from, ()) }
+        unsafe { (self.kernel)(self, to, from, ptr::from_ref(ahead).cast()) }
     }
 }
 
+/// What a leaf needs besides its offsets.
+#[derive(Clone, Copy)]
+struct Context<'a> {
+    mover: &'a Mover,
+    length: usize,
+    ahead: &'a Ahead<'a>,
+    quota: usize,
+}
+
 trait Visit {
-    unsafe fn visit(mover: &Mover, length: usize, to: *mut u8, from: *const u8);
+    /// Whether the leaf asks for the lines ahead itself.
+    const FETCHES: bool = false;
+    unsafe fn visit(context: Context<'_>, to: *mut u8, from: *const u8);
 }
 
 struct Walk<V>(PhantomData<V>);
 
-impl<V: Visit> Routine<*const Mover, *mut u8, *const u8, ()> for Walk<V> {
+impl<V: Visit> Routine<*const Mover, *mut u8, *const u8, *const ()> for Walk<V> {
     #[inline(always)]
-    unsafe fn run(mover: *const Mover, to: *mut u8, from: *const u8, (): ()) {
-        // SAFETY: `Mover::run` passes itself, and the tables hold offsets within the box.
+    unsafe fn run(mover: *const Mover, to: *mut u8, from: *const u8, ahead: *const ()) {
+        // SAFETY: `Mover::run` passes itself and an `Ahead`, and the tables hold offsets within the box.
         unsafe {
-            let mover = &*mover;
-            let (inner, length) = (&mover.inner[..], mover.length);
+            let (mover, ahead) = (&*mover, &*ahead.cast::<Ahead<'_>>());
+            let (inner, context) =
+                (&mover.inner[..], Context { mover, length: mover.length, ahead, quota: ahead.quota(mover.cycles) });
             for &(source, target) in &mover.outer {
+                if !V::FETCHES {
+                    ahead.fetch(context.quota);
+                }
                 let (from, to) = (from.offset(source), to.offset(target));
                 for &(source, target) in inner {
-                    V::visit(mover, length, to.offset(target), from.offset(source));
+                    V::visit(context, to.offset(target), from.offset(source));
                 }
             }
         }
@@ -209,7 +224,7 @@ struct Element<const BYTES: usize>;
 
 impl<const BYTES: usize> Visit for Element<BYTES> {
     #[inline(always)]
-    unsafe fn visit(_: &Mover, _: usize, to: *mut u8, from: *const u8) {
+    unsafe fn visit(_: Context<'_>, to: *mut u8, from: *const u8) {
         // SAFETY: both point to an element.
         unsafe { ptr::copy_nonoverlapping(from, to, BYTES) }
     }
@@ -220,7 +235,7 @@ struct Run<const CHUNK: usize>;
 
 impl<const CHUNK: usize> Visit for Run<CHUNK> {
     #[inline(always)]
-    unsafe fn visit(_: &Mover, bytes: usize, to: *mut u8, from: *const u8) {
+    unsafe fn visit(Context { length: bytes, .. }: Context<'_>, to: *mut u8, from: *const u8) {
         let (mut at, last) = (0, bytes - CHUNK);
         // SAFETY: every chunk ends within the run.
         unsafe {
@@ -239,7 +254,7 @@ struct Fill<const BYTES: usize>;
 
 impl<const BYTES: usize> Visit for Fill<BYTES> {
     #[inline(always)]
-    unsafe fn visit(_: &Mover, repeats: usize, to: *mut u8, from: *const u8) {
+    unsafe fn visit(Context { length: repeats, .. }: Context<'_>, to: *mut u8, from: *const u8) {
         /// Needs at least `N` repeats.
         #[inline(always)]
         unsafe fn chunks<T: Copy, const N: usize>(to: *mut T, value: T, repeats: usize) {
@@ -283,12 +298,15 @@ impl<const BYTES: usize> Visit for Fill<BYTES> {
 struct Transpose<S, const GATHERS: bool>(PhantomData<S>);
 
 impl<S: transpose::Square, const GATHERS: bool> Visit for Transpose<S, GATHERS> {
+    const FETCHES: bool = true;
+
     #[inline(always)]
-    unsafe fn visit(mover: &Mover, _: usize, to: *mut u8, from: *const u8) {
+    unsafe fn visit(Context { mover, ahead, quota, .. }: Context<'_>, to: *mut u8, from: *const u8) {
         let (sources, targets) = (&mover.sources[..], &mover.targets[..]);
         let (slow, fast) = if GATHERS { (sources.len(), targets.len()) } else { (targets.len(), sources.len()) };
         // The last square on each side overlaps the one before.
         for i in (0..slow.div_ceil(S::SIDE)).map(|i| (i * S::SIDE).min(slow - S::SIDE)) {
+            ahead.fetch(quota);
             for j in (0..fast.div_ceil(S::SIDE)).map(|j| (j * S::SIDE).min(fast - S::SIDE)) {
                 let (row, column) = if GATHERS { (i, j) } else { (j, i) };
                 // SAFETY: both tables have at least `SIDE` entries, and the square lies within them.

@@ -1,5 +1,6 @@
 //! The map and reduce families, which run any step: a box at a time, one operator after another, within the cache.
 
+use super::ahead::{self, Ahead, Line};
 use super::cascade::{self, Cascade};
 use super::family::{Call, Job, LINE, Price, Split, share, traffic};
 use super::isa::Isa;
@@ -24,6 +25,8 @@ pub(super) struct Plan {
     split: Split,
     /// The bytes of a buffer for a whole box, and of one for its results.
     pitches: [usize; 2],
+    /// For one box that is in the cache.
+    box_cycles: usize,
     pub price: Price,
 }
 
@@ -103,7 +106,14 @@ pub(super) fn epilogue_cycles(step: &Step) -> f64 {
 impl Plan {
     pub fn new(isa: Isa, step: &Step) -> Plan {
         let (copies, size) = (is_copy(step), step.compute.size());
-        let all = grow(step, if copies { COPY_BYTES / step.output.dtype.size() } else { BOX_BYTES / widest(step) });
+        let all = grow(
+            step,
+            if copies {
+                super::product::knob("CB", COPY_BYTES) / step.output.dtype.size()
+            } else {
+                super::product::knob("SB", BOX_BYTES) / widest(step)
+            },
+        );
         let largest = step.inputs.iter().map(|input| &input.access).max_by_key(|access| step.elements(access));
         let mut kept = Tiling { cuts: all.cuts[..step.kept].iter().rev().copied().collect() };
         let summed = Tiling { cuts: all.cuts[step.kept..].iter().rev().copied().collect() };
@@ -132,6 +142,7 @@ impl Plan {
             let stores = moves(&result_frame, &step.output, false) / result_frame.len as f64;
             cycles += step.outputs() as f64 * (stores + epilogue_cycles(step));
         }
+        let box_cycles = (cycles / full) as usize;
         for access in step.accesses() {
             let bytes = step.elements(access) as f64 * access.dtype.size() as f64;
             cycles += traffic(access, bytes, bytes, run_length(&whole, access) * access.dtype.size());
@@ -147,7 +158,7 @@ impl Plan {
             tasks: kept.count() * split.parts,
             bytes: step.bytes(),
         };
-        Plan { kept, summed, split, pitches, price }
+        Plan { kept, summed, split, pitches, box_cycles, price }
     }
 
     pub fn compile(&self, isa: Isa, step: &Step, workers: usize) -> Box<dyn Job> {
@@ -155,9 +166,19 @@ impl Plan {
         let tasks = if workers == 1 { 1 } else { self.price.tasks.min(8 * workers) };
         let (results, rows) = (self.kept.variants(), self.summed.variants());
         let kept = Grid::new(step, &self.kept);
+        let shape: Shape = self.kept.shape().into_iter().chain(self.summed.shape()).collect();
+        // The hardware follows long runs well enough.
+        let scattered =
+            |access: &Access| run_length(&shape, access) * access.dtype.size() < super::product::knob("SR", 2048);
+        let wanted = step
+            .accesses()
+            .enumerate()
+            .filter(|&(tensor, access)| scattered(access) && (tensor < step.inputs.len() || self.summed.count() == 1));
+        let lines = wanted.flat_map(|(tensor, access)| ahead::lines(step, tensor, access, &shape)).collect();
+        let forecast = Forecast { lines, cycles: self.box_cycles };
         if is_copy(step) {
             let movers = results.iter().map(|shape| Mover::new(isa, copy_method(isa, step, shape), false)).collect();
-            return Box::new(Permutation { grid: kept, movers, tasks });
+            return Box::new(Permutation { grid: kept, movers, forecast, tasks });
         }
         let frames: Vec<_> = results.iter().flat_map(|k| rows.iter().map(move |s| Frame::dense(&[k, s]))).collect();
         let result_frames: Vec<_> = results.iter().map(|shape| Frame::dense(&[shape])).collect();
@@ -176,8 +197,25 @@ impl Plan {
             size: step.compute.size(),
             split: self.split,
             pitches: self.pitches,
+            forecast,
             tasks,
         })
+    }
+}
+
+/// The lines of a box that are worth asking for while the box before it is worked on.
+struct Forecast {
+    lines: Vec<Line>,
+    cycles: usize,
+}
+
+impl Forecast {
+    #[inline]
+    fn aim<'a>(&'a self, ahead: &Ahead<'a>, call: &Call<'_>, next: impl FnOnce() -> Offsets) {
+        if !self.lines.is_empty() {
+            let offsets = next();
+            ahead.aim(&self.lines, |tensor| call.at(tensor, &offsets), self.cycles);
+        }
     }
 }
 
@@ -185,6 +223,7 @@ impl Plan {
 struct Permutation {
     grid: Grid,
     movers: Vec<Mover>,
+    forecast: Forecast,
     tasks: usize,
 }
 
@@ -193,11 +232,12 @@ impl Job for Permutation {
         self.tasks
     }
 
-    unsafe fn run(&self, call: &Call<'_>, task: usize, _: *mut u8) {
+    unsafe fn run<'a>(&'a self, call: &Call<'_>, task: usize, _: *mut u8, ahead: &Ahead<'a>) {
         for index in share(self.grid.count, task, self.tasks).take_while(|_| !call.stop.is_set()) {
             let (offsets, variant) = self.grid.locate(index, Offsets::default());
+            self.forecast.aim(ahead, call, || self.grid.locate(index + 1, Offsets::default()).0);
             // SAFETY: the grid gives a box of both tensors, and the output overlaps no input.
-            unsafe { self.movers[variant].run(call.at(1, &offsets), call.at(0, &offsets)) }
+            unsafe { self.movers[variant].run(call.at(1, &offsets), call.at(0, &offsets), ahead) }
         }
     }
 }
@@ -218,6 +258,7 @@ struct Stream {
     size: usize,
     split: Split,
     pitches: [usize; 2],
+    forecast: Forecast,
     tasks: usize,
 }
 
@@ -240,6 +281,7 @@ impl Stream {
         [kept, summed]: [usize; 2],
         last: Option<*mut u8>,
         scratch: *mut u8,
+        ahead: &Ahead<'_>,
     ) -> *const u8 {
         let [own, operand, spare, _] = self.buffers(scratch);
         let (width, mut height) = (self.widths[kept], self.heights[summed]);
@@ -252,16 +294,19 @@ impl Stream {
                 }
                 return own;
             };
-            let mut values = first.load(variant, call.at(0, offsets), [own, spare], call.scalars);
+            let mut values = first.load(variant, call.at(0, offsets), [own, spare], call.scalars, ahead);
             for (input, join) in (1..).zip(&self.joins) {
-                let other = self.loaders[input].load(variant, call.at(input, offsets), [operand, spare], call.scalars);
+                let other =
+                    self.loaders[input].load(variant, call.at(input, offsets), [operand, spare], call.scalars, ahead);
                 let to = last.filter(|_| height == 1 && input == self.joins.len()).unwrap_or(own);
+                ahead.fetch(ahead.quota(row * height / 24));
                 join(to, values, other, width * height);
                 values = to;
             }
             while height > 1 {
                 let (pairs, left) = (height / 2, height.div_ceil(2));
                 let to = last.filter(|_| left == 1).unwrap_or(own);
+                ahead.fetch(ahead.quota(row * pairs / 24));
                 (self.merge)(to, values, values.add(left * row), pairs * width);
                 if left > pairs && values != own {
                     own.add(pairs * row).copy_from_nonoverlapping(values.add(pairs * row), row);
@@ -272,13 +317,21 @@ impl Stream {
         }
     }
 
-    unsafe fn store(&self, call: &Call<'_>, offsets: &Offsets, variant: usize, values: *const u8, scratch: *mut u8) {
+    unsafe fn store(
+        &self,
+        call: &Call<'_>,
+        offsets: &Offsets,
+        variant: usize,
+        values: *const u8,
+        scratch: *mut u8,
+        ahead: &Ahead<'_>,
+    ) {
         let [own, operand, spare, total] = self.buffers(scratch);
         let ends = (call.at(self.output, offsets), call.at(self.loaders.len(), offsets).cast_const());
         // SAFETY: the storer gets three buffers that do not hold the values.
         unsafe {
             let buffers = [operand, spare, if values == own { total } else { own }];
-            self.storer.store(variant, values, ends, buffers, call.scalars);
+            self.storer.store(variant, values, ends, buffers, call.scalars, ahead);
         }
     }
 }
@@ -288,7 +341,7 @@ impl Job for Stream {
         self.tasks
     }
 
-    unsafe fn run(&self, call: &Call<'_>, task: usize, scratch: *mut u8) {
+    unsafe fn run<'a>(&'a self, call: &Call<'_>, task: usize, scratch: *mut u8, ahead: &Ahead<'a>) {
         let [.., total] = self.buffers(scratch);
         for piece in share(self.kept.count * self.split.parts, task, self.tasks).take_while(|_| !call.stop.is_set()) {
             let (part, index) =
@@ -299,8 +352,9 @@ impl Job for Stream {
             unsafe {
                 if self.summed.count == 1 {
                     let last = self.storer.is_idle(kept).then(|| call.at(self.output, &origin));
-                    let values = self.evaluate(call, &origin, [kept, 0], last, scratch);
-                    self.store(call, &origin, kept, values, scratch);
+                    self.forecast.aim(ahead, call, || self.kept.locate(index + 1, Offsets::default()).0);
+                    let values = self.evaluate(call, &origin, [kept, 0], last, scratch, ahead);
+                    self.store(call, &origin, kept, values, scratch, ahead);
                     continue;
                 }
                 let cascade = Cascade { start: total, pitch: self.pitches[1], len, size, merge };
@@ -310,7 +364,8 @@ impl Job for Stream {
                         return;
                     }
                     let (offsets, summed) = self.summed.locate(index, origin);
-                    let values = self.evaluate(call, &offsets, [kept, summed], None, scratch);
+                    self.forecast.aim(ahead, call, || self.summed.locate(index + 1, origin).0);
+                    let values = self.evaluate(call, &offsets, [kept, summed], None, scratch, ahead);
                     if cascade::restarts(at) {
                         total.copy_from_nonoverlapping(values, len * size);
                     } else {
@@ -321,7 +376,7 @@ impl Job for Stream {
                 if self.split.parts > 1 {
                     self.partial(call, index, part).copy_from_nonoverlapping(total, len * size);
                 } else {
-                    self.store(call, &origin, kept, total, scratch);
+                    self.store(call, &origin, kept, total, scratch, ahead);
                 }
             }
         }
@@ -336,7 +391,7 @@ impl Job for Stream {
                 for part in 1..self.split.parts {
                     (self.merge)(total, total, self.partial(call, index, part), self.widths[kept]);
                 }
-                self.store(call, &origin, kept, total, scratch);
+                self.store(call, &origin, kept, total, scratch, &Ahead::default());
             }
         }
     }

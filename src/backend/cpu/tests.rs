@@ -275,7 +275,7 @@ fn run_job(job: &dyn family::Job, price: family::Price, step: &Step, arguments: 
         // These bytes are NaN in every float, so padding that reached a result would show.
         call.shared.write_bytes(0xff, price.shared + price.scratch + GUARD);
         let scratch = call.shared.add(price.shared);
-        (0..job.tasks()).rev().for_each(|task| job.run(&call, task, scratch));
+        (0..job.tasks()).rev().for_each(|task| job.run(&call, task, scratch, &Default::default()));
         if price.shared > 0 {
             job.finish(&call, scratch);
         }

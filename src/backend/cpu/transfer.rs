@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::ahead::Ahead;
 use super::isa::Isa;
 use super::mover::{Method, Mover, Route};
 use super::pass::{self, Pass};
@@ -150,13 +151,14 @@ impl Loader {
         mut from: *const u8,
         [buffer, spare]: [*mut u8; 2],
         scalars: &[Scalar],
+        ahead: &Ahead<'_>,
     ) -> *const u8 {
         let (mover, len) = &self.movers[variant];
         let buffers = if self.chain.passes.len() % 2 == 1 { [buffer, spare] } else { [spare, buffer] };
         // SAFETY: as the caller vouches.
         unsafe {
             if let Some(mover) = mover {
-                mover.run(buffers[1], from);
+                mover.run(buffers[1], from, ahead);
                 from = buffers[1];
             }
             self.chain.run(from, buffers, None, *len, scalars)
@@ -205,12 +207,13 @@ impl Storer {
         (to, addend): (*mut u8, *const u8),
         [first, second, third]: [*mut u8; 3],
         scalars: &[Scalar],
+        ahead: &Ahead<'_>,
     ) {
         let (mover, len) = &self.movers[variant];
         // SAFETY: as the caller vouches. The addend is read whole before the output is written.
         unsafe {
             if let Some((chain, loader, add)) = &self.before {
-                let addend = loader.load(variant, addend, [third, first], scalars);
+                let addend = loader.load(variant, addend, [third, first], scalars, ahead);
                 values = chain.run(values, [first, second], None, *len, scalars);
                 let sum = if mover.is_none() && self.after.passes.is_empty() { to } else { third };
                 add(sum, values, addend, *len);
@@ -218,7 +221,7 @@ impl Storer {
             }
             values = self.after.run(values, [first, second], mover.is_none().then_some(to), *len, scalars);
             match mover {
-                Some(mover) => mover.run(to, values),
+                Some(mover) => mover.run(to, values, ahead),
                 None if values != to => to.copy_from_nonoverlapping(values, len * self.size),
                 None => {}
             }

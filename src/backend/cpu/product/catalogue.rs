@@ -44,7 +44,7 @@ macro_rules! entry {
         unsafe fn $name<V: super::vector::Vector, const MODE: u8, const PARTS: usize, const R: usize, const C: usize>(
             tables: &Tables,
             region: &Region,
-            operands: &Operands,
+            operands: &Operands<'_, '_>,
         ) {
             // SAFETY: the caller keeps the kernel's contract.
             unsafe { kernel::multiply::<V, MODE, PARTS, R, C>(tables, region, operands) }

@@ -1,10 +1,11 @@
 //! Builds a plan's tables, and walks its boxes.
 
-use smallvec::SmallVec;
+use std::ops::Range;
 
 use super::catalogue::cover;
 use super::kernel::{self, Index, Mode, Operands, Region, Tables};
 use super::plan::{A, B, BATCH, C, COLUMNS, NEAR_BYTES, Plan, ROWS, TERMS, accesses, knob, lane_bundle};
+use crate::backend::cpu::ahead::{self, Ahead, Line};
 use crate::backend::cpu::cascade::{self, Cascade};
 use crate::backend::cpu::family::{Call, Job, Split, share};
 use crate::backend::cpu::isa::Isa;
@@ -22,7 +23,7 @@ struct Recipe {
 
 impl Recipe {
     #[inline]
-    unsafe fn run(&self, operands: &Operands) {
+    unsafe fn run(&self, operands: &Operands<'_, '_>) {
         for region in &self.regions {
             // SAFETY: the caller vouches for the operands, and the region was made for these tables.
             unsafe { (region.kernel)(&self.tables, region, operands) }
@@ -86,13 +87,18 @@ impl Plan {
                 let mut top = 0;
                 for down in cover(rows.len(), across.with.iter().copied()) {
                     let bottom = top + down.size * down.count;
-                    regions.push(Region { kernel: down.with, rows: top..bottom, columns: left..left + width });
+                    regions.push(Region {
+                        kernel: down.with,
+                        cycles: self.tile_cycles(down.size, across.size, terms.len()) as usize,
+                        rows: top..bottom,
+                        columns: left..left + width,
+                    });
                     top = bottom;
                 }
                 left += width;
             }
         }
-        let far = !self.packed[C] && step.outputs() * size > 8 * NEAR_BYTES;
+
         let tables = Tables {
             batch,
             rows,
@@ -101,7 +107,6 @@ impl Plan {
             tails: select(true),
             repeated: terms.iter().map(|term| term.repeated).max().unwrap_or(0),
             signs,
-            prefetches: self.mode == Mode::Columns && far && terms.len() >= knob("PF", 16),
         };
         Recipe { tables, regions }
     }
@@ -188,14 +193,26 @@ impl Plan {
         });
         let blocks = self.block_counts(workers);
         let pieces = grids[BATCH].count * self.split.parts * blocks[0] * blocks[1];
+        let output = step.accesses().count() - 1;
+        let (mut lines, mut line_ranges) = (Vec::new(), [0..0, 0..0, 0..0]);
+        let shape: Shape = all[0].iter().flatten().copied().collect();
+        // In this order, the tensors that are new to a visit lie side by side.
+        for tensor in if sums.is_some() && grids[TERMS].count > 1 { [A, B, C] } else { [A, C, B] } {
+            let (start, number) = (lines.len(), [self.inputs[A], self.inputs[B], output][tensor]);
+            lines.extend(ahead::lines(step, number, accesses(step, self.inputs)[tensor], &shape));
+            line_ranges[tensor] = start..lines.len();
+        }
         Box::new(Product {
+            lines,
+            line_ranges,
+            box_cycles: self.box_cycles,
             grids,
             radices,
             recipes,
             loaders,
             sums,
             inputs: self.inputs,
-            output: step.accesses().count() - 1,
+            output,
             blocks,
             across: self.blocks[0],
             split: self.split,
@@ -218,10 +235,10 @@ impl Job for Single {
         1
     }
 
-    unsafe fn run(&self, call: &Call<'_>, _: usize, _: *mut u8) {
+    unsafe fn run<'a>(&'a self, call: &Call<'_>, _: usize, _: *mut u8, ahead: &Ahead<'a>) {
         let [a, b] = self.inputs.map(|input| call.origins[input & 1].cast_const());
         // SAFETY: the box is the whole step.
-        unsafe { self.recipe.run(&Operands { a, b, c: call.origins[2], accumulates: false }) }
+        unsafe { self.recipe.run(&Operands { a, b, c: call.origins[2], accumulates: false, ahead }) }
     }
 }
 
@@ -253,6 +270,10 @@ struct Product {
     pitches: [usize; 4],
     /// A piece is a block of the output for one box of the batch, and one part of the sum.
     pieces: usize,
+    /// The far lines of a full box, and which of them are each tensor's.
+    lines: Vec<Line>,
+    line_ranges: [Range<usize>; 3],
+    box_cycles: usize,
     tasks: usize,
 }
 
@@ -279,14 +300,17 @@ impl Product {
         (offsets, variant): &Spot,
         values: *const u8,
         scratch: *mut u8,
+        ahead: &Ahead<'_>,
     ) {
         let ends = (call.at(self.output, offsets), call.at(2, offsets).cast_const());
         let buffers = [0, 1, 2].map(|at| scratch.wrapping_add(at * self.pitches[3]));
         // SAFETY: the scratch memory starts with the three buffers for conversions.
-        unsafe { sums.storer.store(*variant, values, ends, buffers, call.scalars) }
+        unsafe { sums.storer.store(*variant, values, ends, buffers, call.scalars, ahead) }
     }
 
-    unsafe fn run_piece(&self, call: &Call<'_>, mut piece: usize, scratch: *mut u8) {
+    /// Calls `each` for the boxes of a piece, until it returns false.
+    #[inline]
+    fn walk(&self, mut piece: usize, each: &mut impl FnMut(Visit) -> bool) -> bool {
         let [row_block, column_block, part] = [self.blocks[1], self.blocks[0], self.split.parts].map(|count| {
             let at;
             (piece, at) = if count == 1 { (piece, 0) } else { (piece / count, piece % count) };
@@ -296,56 +320,90 @@ impl Product {
         let columns = share(self.grids[COLUMNS].count, column_block, self.blocks[0]);
         let terms = self.split.boxes(part, self.grids[TERMS].count);
         let entry = self.locate(BATCH, piece, Spot::default());
+        terms.clone().enumerate().all(|(done, term)| {
+            let term = self.locate(TERMS, term, entry);
+            rows.clone().enumerate().all(|(down, row)| {
+                let row_spot = self.locate(ROWS, row, term);
+                columns.clone().enumerate().all(|(across, column)| {
+                    each(Visit {
+                        spot: self.locate(COLUMNS, column, row_spot),
+                        at: [piece, row, column],
+                        within: [down, across],
+                        block: [rows.len(), columns.len()],
+                        part,
+                        done,
+                        terms: terms.len(),
+                    })
+                })
+            })
+        })
+    }
+
+    /// The lines that `visit` needs and the visits before it did not.
+    fn lines(&self, visit: &Visit) -> &[Line] {
+        let [down, across] = visit.within;
+        let new = [across == 0, down == 0, self.sums.is_none() || visit.done + 1 == visit.terms];
+        let mut ranges = self.line_ranges.iter().zip(new).filter(|(range, new)| *new && !range.is_empty());
+        let first = ranges.next().map_or(0..0, |(range, _)| range.clone());
+        &self.lines[ranges.fold(first, |all, (range, _)| all.start.min(range.start)..all.end.max(range.end))]
+    }
+
+    /// Multiplies one box. `held` says where the boxes of `A` and `B` that were loaded before are.
+    unsafe fn visit(&self, call: &Call<'_>, visit: &Visit, held: &mut Held, scratch: *mut u8, ahead: &Ahead<'_>) {
+        let Visit { spot: (offsets, variant), within: [down, across], block: [rows, columns], done, terms, .. } =
+            *visit;
         let buffer_a = scratch.wrapping_add(3 * self.pitches[3]);
         let buffers_b = buffer_a.wrapping_add(self.pitches[A]);
         let buffers_c = buffers_b.wrapping_add(self.across * self.pitches[B]);
-        let keeps_sums = self.grids[TERMS].count > 1;
         // SAFETY: the grids give boxes of the tensors, and the plan sized the buffers for the blocks.
         unsafe {
-            let load = |tensor: usize, (offsets, variant): &Spot, buffer: *mut u8| {
-                let from = call.at(self.inputs[tensor], offsets).cast_const();
-                self.loaders[tensor]
-                    .as_ref()
-                    .map_or(from, |loader| loader.load(*variant, from, [buffer, scratch], call.scalars))
+            let load = |tensor: usize, buffer: *mut u8| {
+                let from = call.at(self.inputs[tensor], &offsets).cast_const();
+                let pack = |loader: &Loader| loader.load(variant, from, [buffer, scratch], call.scalars, ahead);
+                self.loaders[tensor].as_ref().map_or(from, pack)
             };
-            let mut boxes_b: SmallVec<[*const u8; MOST_ACROSS]> = SmallVec::new();
-            for (done, term) in terms.clone().enumerate() {
-                let term = self.locate(TERMS, term, entry);
-                boxes_b.clear();
-                for (down, row) in rows.clone().enumerate() {
-                    if call.stop.is_set() {
-                        return;
-                    }
-                    let row_spot = self.locate(ROWS, row, term);
-                    let a = load(A, &row_spot, buffer_a);
-                    for (across, column) in columns.clone().enumerate() {
-                        let spot = self.locate(COLUMNS, column, row_spot);
-                        // A box of `B` is packed just before its first use, which then finds it in the first cache.
-                        if down == 0 {
-                            let slot = if rows.len() > 1 { across } else { 0 };
-                            boxes_b.push(load(B, &spot, buffers_b.add(slot * self.pitches[B])));
-                        }
-                        let (b, recipe) = (boxes_b[across], &self.recipes[spot.1]);
-                        let Some(sums) = &self.sums else {
-                            recipe.run(&Operands { a, b, c: call.at(self.output, &spot.0), accumulates: done > 0 });
-                            continue;
-                        };
-                        let slot = if keeps_sums { (down * columns.len() + across) * self.levels } else { 0 };
-                        let (c, len) = (buffers_c.add(slot * self.pitches[C]), sums.lengths[spot.1]);
-                        recipe.run(&Operands { a, b, c, accumulates: !cascade::restarts(done) });
-                        let cascade =
-                            Cascade { start: c, pitch: self.pitches[C], len, size: sums.size, merge: sums.add };
-                        cascade.carry(done, terms.len());
-                        if done + 1 == terms.len() && self.split.parts > 1 {
-                            self.partial(call, [piece, row, column], part).copy_from_nonoverlapping(c, len * sums.size);
-                        } else if done + 1 == terms.len() {
-                            self.store(call, sums, &spot, c, scratch);
-                        }
-                    }
-                }
+            if across == 0 {
+                held.a = load(A, buffer_a);
+            }
+            // A box of `B` is packed just before its first use, which then finds it in the first cache.
+            if down == 0 {
+                held.b[across] = load(B, buffers_b.add(if rows > 1 { across * self.pitches[B] } else { 0 }));
+            }
+            let (a, b, recipe) = (held.a, held.b[across], &self.recipes[variant]);
+            let Some(sums) = &self.sums else {
+                return recipe.run(&Operands { a, b, c: call.at(self.output, &offsets), accumulates: done > 0, ahead });
+            };
+            let slot = if self.grids[TERMS].count > 1 { (down * columns + across) * self.levels } else { 0 };
+            let (c, len) = (buffers_c.add(slot * self.pitches[C]), sums.lengths[variant]);
+            recipe.run(&Operands { a, b, c, accumulates: !cascade::restarts(done), ahead });
+            Cascade { start: c, pitch: self.pitches[C], len, size: sums.size, merge: sums.add }.carry(done, terms);
+            if done + 1 == terms && self.split.parts > 1 {
+                self.partial(call, visit.at, visit.part).copy_from_nonoverlapping(c, len * sums.size);
+            } else if done + 1 == terms {
+                self.store(call, sums, &visit.spot, c, scratch, ahead);
             }
         }
     }
+}
+
+/// One box of all four bundles.
+#[derive(Clone, Copy)]
+struct Visit {
+    spot: Spot,
+    /// Its box of the batch, of the rows and of the columns.
+    at: [usize; 3],
+    /// Its row and column within its block, and the size of that block.
+    within: [usize; 2],
+    block: [usize; 2],
+    /// Its part of the sum, the boxes of that part before it, and their number in all.
+    part: usize,
+    done: usize,
+    terms: usize,
+}
+
+struct Held {
+    a: *const u8,
+    b: [*const u8; MOST_ACROSS],
 }
 
 /// The most boxes in a block of columns.
@@ -356,10 +414,27 @@ impl Job for Product {
         self.tasks
     }
 
-    unsafe fn run(&self, call: &Call<'_>, task: usize, scratch: *mut u8) {
-        for piece in share(self.pieces, task, self.tasks).take_while(|_| !call.stop.is_set()) {
-            // SAFETY: as the caller vouches; each piece belongs to one task.
-            unsafe { self.run_piece(call, piece, scratch) }
+    unsafe fn run<'a>(&'a self, call: &Call<'_>, task: usize, scratch: *mut u8, ahead: &Ahead<'a>) {
+        let mut held = Held { a: std::ptr::null(), b: [std::ptr::null(); MOST_ACROSS] };
+        // Each visit waits until the next is known, so that it can ask for that one's lines.
+        let mut waiting = None;
+        let mut each = |next: Visit| {
+            // SAFETY: as the caller vouches; each piece belongs to one task, and its visits keep their order.
+            unsafe {
+                if self.lines.is_empty() {
+                    self.visit(call, &next, &mut held, scratch, ahead);
+                } else if let Some(visit) = waiting.replace(next) {
+                    ahead.aim(self.lines(&next), |tensor| call.at(tensor, &next.spot.0), self.box_cycles);
+                    self.visit(call, &visit, &mut held, scratch, ahead);
+                }
+            }
+            !call.stop.is_set()
+        };
+        if share(self.pieces, task, self.tasks).all(|piece| self.walk(piece, &mut each))
+            && let Some(visit) = waiting
+        {
+            // SAFETY: as above.
+            unsafe { self.visit(call, &visit, &mut held, scratch, ahead) }
         }
     }
 
@@ -375,7 +450,7 @@ impl Job for Product {
                 for part in 1..self.split.parts {
                     (sums.add)(total, total, self.partial(call, at, part), sums.lengths[spot.1]);
                 }
-                self.store(call, sums, &spot, total, scratch);
+                self.store(call, sums, &spot, total, scratch, &Ahead::default());
             }
         }
     }

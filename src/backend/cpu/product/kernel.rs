@@ -3,6 +3,7 @@
 //! Every index goes through a table of offsets, so one kernel serves tensors where they lie and packed copies alike.
 
 use super::vector::Vector;
+use crate::backend::cpu::ahead::Ahead;
 use crate::backend::cpu::number::{Number, Stored, Wide};
 
 /// What the lanes of a vector run along.
@@ -40,28 +41,29 @@ pub(super) struct Tables {
     /// For complex numbers, two vectors of ±1: the factors of the products with the real parts of `a`, and of the
     /// swapped products with its imaginary parts. They also conjugate either operand.
     pub signs: Vec<u64>,
-    /// Whether to ask for the tile of `c` while its sum is made.
-    pub prefetches: bool,
 }
 
 /// The origins of a box.
 #[derive(Clone, Copy)]
-pub(super) struct Operands {
+pub(super) struct Operands<'a, 'b> {
     pub a: *const u8,
     pub b: *const u8,
     pub c: *mut u8,
     /// Whether `c` is added to, and not overwritten.
     pub accumulates: bool,
+    pub ahead: &'a Ahead<'b>,
 }
 
 /// A part of a box that tiles of one size cover.
 pub(super) struct Region {
     pub kernel: Kernel,
+    /// For one tile.
+    pub cycles: usize,
     pub rows: std::ops::Range<usize>,
     pub columns: std::ops::Range<usize>,
 }
 
-pub(super) type Kernel = unsafe fn(&Tables, &Region, &Operands);
+pub(super) type Kernel = unsafe fn(&Tables, &Region, &Operands<'_, '_>);
 
 /// The bytes between the two vectors of [`Tables::signs`].
 const SIGN_BYTES: usize = 64;
@@ -74,12 +76,13 @@ pub(super) fn signs<T: Stored + bytemuck::Pod>([a, b]: [bool; 2]) -> Vec<u64> {
     bytemuck::pod_collect_to_vec(&numbers)
 }
 
+/// Keeps the compiler from moving a row's loads before the row above it, which would spill a sum from the registers.
 #[inline(always)]
-pub(super) fn prefetch(_address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults.
+fn end_row() {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: there is no instruction.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+        std::arch::asm!("", options(nostack, preserves_flags));
     }
 }
 
@@ -126,6 +129,7 @@ unsafe fn add_term<V: Vector, const MODE: u8, const PARTS: usize, const R: usize
                 unrolled!(j < C => {
                     sums[i][part][j] = left.mul_add(right[j], sums[i][part][j]);
                 });
+                end_row();
             });
         });
     }
@@ -140,15 +144,15 @@ unsafe fn add_term<V: Vector, const MODE: u8, const PARTS: usize, const R: usize
 pub(super) unsafe fn multiply<V: Vector, const MODE: u8, const PARTS: usize, const R: usize, const C: usize>(
     tables: &Tables,
     region: &Region,
-    operands: &Operands,
+    operands: &Operands<'_, '_>,
 ) {
     // SAFETY: as the caller vouches.
     unsafe {
-        let Operands { a, b, c, accumulates } = *operands;
+        let Operands { a, b, c, accumulates, ahead } = *operands;
         let all_rows = tables.rows.get_unchecked(region.rows.clone()).as_chunks::<R>().0;
         let all_columns = tables.columns.get_unchecked(region.columns.clone()).as_chunks::<C>().0;
         let (terms, tails, signs) = (&tables.terms[..], &tables.tails[..], tables.signs.as_ptr().cast::<u8>());
-        let (repeated, prefetches) = (tables.repeated, tables.prefetches);
+        let (repeated, quota) = (tables.repeated, ahead.quota(region.cycles));
         std::hint::assert_unchecked(!terms.is_empty() && !all_rows.is_empty() && !all_columns.is_empty());
         for entry in &tables.batch {
             let (a, b, c) = (a.wrapping_offset(entry.a), b.wrapping_offset(entry.b), c.wrapping_offset(entry.c));
@@ -158,11 +162,7 @@ pub(super) unsafe fn multiply<V: Vector, const MODE: u8, const PARTS: usize, con
                 for columns in all_columns {
                     let mut right = [b; C];
                     unrolled!(j < C => { right[j] = b.wrapping_offset(columns[j].b); });
-                    if MODE == Mode::Columns as u8 && prefetches {
-                        unrolled!(i < R => {
-                            unrolled!(j < C => { prefetch(c.wrapping_offset(rows[i].c.wrapping_add(columns[j].c))); });
-                        });
-                    }
+                    ahead.fetch(quota);
                     let mut sums = [[[V::zero(); C]; PARTS]; R];
                     for &term in terms {
                         add_term::<V, MODE, PARTS, R, C, false>(&mut sums, (&left, &right), term, 0);

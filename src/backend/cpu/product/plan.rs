@@ -12,7 +12,7 @@ use crate::backend::cpu::transfer::{Frame, same_bits};
 use crate::program::{Access, Epilogue, Role, Step};
 use crate::types::DType;
 
-pub(super) fn knob(name: &str, default: usize) -> usize {
+pub fn knob(name: &str, default: usize) -> usize {
     cfg!(test).then(|| std::env::var(name).ok()).flatten().and_then(|v| v.parse().ok()).unwrap_or(default)
 }
 
@@ -32,7 +32,7 @@ const OWNERS: [[usize; 2]; 4] = [[A, B], [A, C], [B, C], [A, B]];
 
 /// The bytes of a box that should stay in the first cache, and of a block of them that should stay in the second.
 pub(super) const NEAR_BYTES: usize = 24 << 10;
-pub(super) const BLOCK_BYTES: usize = 256 << 10;
+pub(super) const BLOCK_BYTES: usize = 192 << 10;
 
 /// One way to run a product.
 #[derive(Clone)]
@@ -55,6 +55,8 @@ pub(in crate::backend::cpu) struct Plan {
     pub(super) split: Split,
     /// The bytes of one packed box of each tensor, and of each buffer for conversions.
     pub(super) pitches: [usize; 4],
+    /// For one box of all four bundles that is in the cache.
+    pub(super) box_cycles: usize,
     pub price: Price,
 }
 
@@ -69,13 +71,20 @@ fn work_dtype(step: &Step) -> DType {
 
 /// Shapes the box of a bundle: about `most` elements, in the order of `first`, with whole lines of `second` too.
 /// Returns how many axes come before those that were added for `second`.
-fn shape_box(tiling: &mut Tiling, [first, second]: [&Access; 2], most: usize, unit: usize, least: usize) -> usize {
+fn shape_box(
+    tiling: &mut Tiling,
+    [first, second]: [&Access; 2],
+    second_bytes: usize,
+    most: usize,
+    unit: usize,
+    least: usize,
+) -> usize {
     tiling.sort_by(first);
     if tiling.total() <= most {
         tiling.cuts.iter_mut().for_each(|cut| cut.block = cut.extent);
         return tiling.cuts.len();
     }
-    let line = LINE / second.dtype.size();
+    let line = second_bytes / second.dtype.size();
     let mut reserved = tiling.clone();
     for cut in &mut reserved.cuts {
         let stride = second.strides[cut.axis].unsigned_abs();
@@ -87,7 +96,11 @@ fn shape_box(tiling: &mut Tiling, [first, second]: [&Access; 2], most: usize, un
     tiling.fill(most, unit);
     if tiling.cuts.iter().zip(&reserved.cuts).any(|(cut, wanted)| cut.block < wanted.block) {
         tiling.cuts.iter_mut().for_each(|cut| cut.block = 1);
-        tiling.fill((most / reserved.volume()).max(least), unit);
+        let most = (most / reserved.volume()).max(least);
+        tiling.fill(
+            if tiling.cuts[0].extent < 2 * most { most.max(tiling.cuts[0].extent) } else { most },
+            unit.min(least),
+        );
     }
     let leading = tiling.cuts.iter().position(|cut| cut.block < cut.extent).map_or(tiling.cuts.len(), |at| at + 1);
     for (cut, wanted) in tiling.cuts.iter_mut().zip(&reserved.cuts) {
@@ -163,6 +176,7 @@ impl Plan {
                             blocks: [1; 2],
                             split: Split { parts: 1, each: 1 },
                             pitches: [0; 4],
+                            box_cycles: 0,
                             price: Price::default(),
                         };
                         plan.cut(step, leader);
@@ -217,12 +231,26 @@ impl Plan {
         if self.tilings[BATCH].cuts.is_empty() {
             orders[BATCH] = [A, B];
         }
+        let columns_are_dense = nearest(&self.tilings[COLUMNS], tensors[B]) == 1;
         let tilings = &mut self.tilings;
         let mut run_axes = 0;
         let mut shape = |at: usize, most: usize, unit: usize| {
             let tiling = &mut tilings[at];
-            let least = if at == bundle { unit.max(lanes) } else { (LINE / size).min(most) };
-            let leading = shape_box(tiling, orders[at].map(|t| tensors[t]), most.max(least), unit, least);
+            let pair = orders[at].map(|t| tensors[t]);
+            let least = match (at == bundle, mode) {
+                (true, Mode::Columns) => 2 * lanes,
+                (true, _) => lanes,
+                (false, _) => (LINE / size).min(most),
+            };
+            // Two large tensors that disagree share a long box evenly. A batch of large matrices takes no more than it must.
+            let lines = if at == BATCH && mode == Mode::Batch {
+                0
+            } else if mode == Mode::Terms && at == TERMS && step.elements(pair[1]) > BLOCK_BYTES {
+                knob("SL", 4)
+            } else {
+                1
+            };
+            let leading = shape_box(tiling, pair, lines * LINE, most.max(least), unit, least);
             if at == bundle {
                 run_axes = leading;
                 // No box at the edge may be shorter than a vector.
@@ -245,15 +273,19 @@ impl Plan {
         match mode {
             Mode::Columns => {
                 let panel = lanes * if stacks.len() == 3 { 6 } else { stacks.len() };
-                let depth = shape(TERMS, knob("KC", 256).min(block.isqrt() * 2), 1);
+                // With few rows `B` is read only once, and long runs matter more than long sums.
+                let streams = m <= 8 && columns_are_dense;
+                let deepest =
+                    if streams { (NEAR_BYTES / element / n).clamp(knob("SD", 16), 256) } else { knob("KC", 256) };
+                let depth = shape(TERMS, deepest.min(block.isqrt() * 2), 1);
                 let width = (knob("NB", NEAR_BYTES) / element / depth).clamp(panel, 32 * panel);
                 let width = shape(
                     COLUMNS,
                     width,
                     if width > panel { panel } else { panel.min(2 * lanes * (stacks.len() / 2).max(1)) },
                 );
-                let height = (knob("MB", 2 * NEAR_BYTES) / element / depth.max(width)).clamp(12, 192);
-                shape(ROWS, height, 12);
+                let height = (knob("MB", 2 * NEAR_BYTES) / element / depth.max(width)).clamp(24, 192);
+                shape(ROWS, if 2 * m <= 3 * height { m } else { height }, 12);
             }
             Mode::Batch => {
                 let depth =

@@ -13,22 +13,23 @@ use crate::backend::cpu::transfer::{same_bits, widest};
 use crate::program::{Epilogue, Step};
 
 impl Plan {
+    /// The cycles for one tile.
+    pub(super) fn tile_cycles(&self, rows: usize, columns: usize, terms: usize) -> f64 {
+        let parts = if self.work.is_complex() { 2.0 } else { 1.0 };
+        let finish = if self.mode == Mode::Terms { 2.0 * parts } else { parts };
+        let (r, c) = (rows as f64, columns as f64);
+        // A term waits for the multipliers, for the loads, or for the sums of the term before.
+        let latency = if terms > 12 { 4.0 } else { 2.0 };
+        let term = (r * c * parts * self.set.cycles).max((r * parts + c + 2.0) * 0.58).max(latency);
+        terms as f64 * term + r * c * finish + r + c + 4.0
+    }
+
     /// The cycles that the kernel takes for a box of so many entries in each table, with tiles at most `widest`.
     fn kernel_cycles(&self, [entries, rows, columns, terms]: [usize; 4], widest: usize) -> f64 {
-        let parts = if self.work.is_complex() { 2.0 } else { 1.0 };
-        let finish = match self.mode {
-            Mode::Terms => 3.0 * parts,
-            _ => parts,
-        };
         let mut cycles = 0.0;
         for across in self.set.column_bands(self.mode, widest, columns) {
             for down in cover(rows, across.with.iter().copied()) {
-                let (r, c) = (down.size as f64, across.size as f64);
-                // A term waits for the multipliers, for the loads, or for the sums of the term before.
-                let latency = if terms > 12 { 4.0 } else { 2.0 };
-                let term = (r * c * parts * self.set.cycles).max((r * parts + c + 2.0) * 0.58).max(latency);
-                let tile = terms as f64 * term + r * c * finish + r + c + 4.0;
-                cycles += tile * (down.count * across.count) as f64;
+                cycles += self.tile_cycles(down.size, across.size, terms) * (down.count * across.count) as f64;
             }
             cycles += 3.0;
         }
@@ -111,6 +112,7 @@ impl Plan {
         }
         compute += 30.0 * boxes as f64 * counts[TERMS] as f64;
 
+        self.box_cycles = (compute / full.iter().product::<f64>()) as usize;
         let sums = if keeps_sums { across * down * self.levels() } else { 1 };
         let packs = self.packed.contains(&true);
         self.price = Price {
