@@ -10,6 +10,7 @@ macro_rules! pages {
 pages! {
     readme: "../README.md",
     api: "../docs/api.md",
+    cpu: "../docs/cpu.md",
     devices: "../docs/devices.md",
     planner: "../docs/planner.md",
     semantics: "../docs/semantics.md",

@@ -11,12 +11,14 @@ const BOOKKEEPING: usize = 4096;
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
 struct Counting;
 
 // SAFETY: every call goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, SeqCst);
         PEAK.fetch_max(LIVE.fetch_add(layout.size(), SeqCst) + layout.size(), SeqCst);
         // SAFETY: the caller's promises.
         unsafe { System.alloc(layout) }
@@ -63,4 +65,12 @@ fn a_run_stays_within_the_limit_and_the_plans_own_figure() {
     let measured = PEAK.load(SeqCst) - before;
     assert!(measured > 0, "the case needs no memory:\n{plan}");
     assert!(measured <= limit && measured <= plan.peak_memory() + BOOKKEEPING, "{measured} bytes for\n{plan}");
+
+    // A helper thread allocates when it starts, which may be after the first run has ended.
+    let is_free = |_| {
+        let before = ALLOCATIONS.load(SeqCst);
+        plan.run_into(&inputs, &mut result).unwrap();
+        ALLOCATIONS.load(SeqCst) == before
+    };
+    assert!(plan.slices() > 1 || (0..20).any(is_free), "a warm run allocates:\n{plan}");
 }

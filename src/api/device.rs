@@ -56,6 +56,22 @@ impl Device {
         Ok(Device::new(backend::cpu::open(Some(threads))))
     }
 
+    /// The CPU, on the threads of a rayon pool. Small calls stay on the caller's thread.
+    ///
+    /// ```
+    /// use einfold::{Device, Einsum, Tensor};
+    /// let pool = rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap();
+    /// let device = Device::cpu_with_pool(pool.into());
+    /// let x = Tensor::from_vec(vec![1.0f32; 200 * 200], &[200, 200])?;
+    /// let plan = Einsum::parse("ij,jk->ik")?.plan(&[x.desc(), x.desc()], &device)?;
+    /// assert_eq!(plan.run(&[&x, &x])?.to_vec::<f32>()?, [200.0; 200 * 200]);
+    /// # Ok::<(), einfold::Error>(())
+    /// ```
+    #[cfg(feature = "rayon-1")]
+    pub fn cpu_with_pool(pool: Arc<rayon::ThreadPool>) -> Device {
+        Device::new(backend::cpu::open_on(pool))
+    }
+
     /// The CUDA card with this ordinal.
     ///
     /// # Errors

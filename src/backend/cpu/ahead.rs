@@ -20,10 +20,7 @@ pub(super) type Line = isize;
 /// The lines of a box of `access`, which is number `tensor` of a call. None if asking for them would not pay.
 pub(super) fn lines(step: &Step, tensor: usize, access: &Access, shape: &[(usize, usize)]) -> Vec<Line> {
     let size = access.dtype.size();
-    if super::product::knob("AH", 7) & (if std::ptr::eq(access, &step.output) { 2 } else { 1 }) == 0 {
-        return Vec::new();
-    }
-    if !is_far(step, access) {
+    if matches!(access.place, Place::Local(_)) || step.elements(access) < FAR_BYTES / size {
         return Vec::new();
     }
     let mut axes: Vec<_> = shape.iter().map(|&(axis, extent)| (access.strides[axis] * size as isize, extent)).collect();
@@ -41,7 +38,7 @@ pub(super) fn lines(step: &Step, tensor: usize, access: &Access, shape: &[(usize
     // A run need not start on a line, so its last element may lie on one more.
     let last = (run > size && !(run - size).is_multiple_of(LINE)).then_some(run - size);
     let offsets = (0..run).step_by(LINE).chain(last);
-    if others.iter().fold(offsets.clone().count(), |count, &(_, extent)| count * extent) > MOST_LINES {
+    if others.iter().fold(offsets.clone().count(), |count, &(_, extent)| count.saturating_mul(extent)) > MOST_LINES {
         return Vec::new();
     }
     let encode = |offset: isize| offset.wrapping_mul(TENSORS as isize);
@@ -52,10 +49,6 @@ pub(super) fn lines(step: &Step, tensor: usize, access: &Access, shape: &[(usize
         }
     }
     lines
-}
-
-pub(super) fn is_far(step: &Step, access: &Access) -> bool {
-    !matches!(access.place, Place::Local(_)) && step.elements(access) >= FAR_BYTES / access.dtype.size()
 }
 
 /// The lines that one thread has still to ask for.

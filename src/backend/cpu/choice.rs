@@ -6,6 +6,7 @@ use super::tiling::TENSORS;
 use super::{fused, product, stream};
 use crate::program::{Access, Group, Place, Step};
 
+#[expect(clippy::large_enum_variant, reason = "a choice lives briefly on the stack, and is made often")]
 pub(super) enum Choice {
     Stream(stream::Plan),
     Product(product::Plan),
@@ -22,24 +23,12 @@ impl Choice {
         match &group.steps[..] {
             [step] if step.accesses().count() <= TENSORS => Some(Choice::for_step(isa, step)),
             [_] => None,
-            _ if cfg!(test) && std::env::var("NOFUSE").is_ok() => None,
             _ => fused::Plan::new(isa, group).map(Choice::Fused),
         }
     }
 
     pub fn for_step(isa: Isa, step: &Step) -> Choice {
         let stream = stream::Plan::new(isa, step);
-        if cfg!(test)
-            && let Ok(pick) = std::env::var("PICK")
-        {
-            let mut all = vec![];
-            product::Plan::candidates(isa, step, &mut |plan| all.push(plan));
-            all.sort_by(|a, b| a.price.cycles.total_cmp(&b.price.cycles));
-            if !all.is_empty() {
-                let at = pick.parse::<usize>().unwrap().min(all.len() - 1);
-                return Choice::Product(all.swap_remove(at));
-            }
-        }
         match product::Plan::new(isa, step) {
             Some(product) if product.price.cycles <= stream.price.cycles => Choice::Product(product),
             _ => Choice::Stream(stream),

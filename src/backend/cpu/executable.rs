@@ -89,7 +89,7 @@ impl Pipeline {
                 if stage.workers > 1 {
                     stage.run_on(&self.threads, &call);
                 } else {
-                    (0..stage.job.tasks()).for_each(|task| stage.job.run(&call, task, scratch, &Ahead::default()));
+                    stage.job.run(&call, 0, scratch, &Ahead::default());
                 }
                 if stop.is_set() {
                     return Err(Error::Cancelled);

@@ -73,6 +73,7 @@ impl Call<'_> {
 
 /// A compiled group. Its results do not depend on which thread runs a task, or on how many workers it is cut for.
 pub(super) trait Job: Send + Sync {
+    /// A job that was cut for one worker has one task.
     fn tasks(&self) -> usize;
 
     /// # Safety

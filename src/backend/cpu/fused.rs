@@ -64,7 +64,9 @@ impl Plan {
         }
         let mut best: Option<Plan> = None;
         let mut tried = 0;
-        for target in [super::product::knob("F0", TARGETS[0]), super::product::knob("F1", TARGETS[1])] {
+        // Only tiny problems gain by vectors across the outer axes.
+        let is_tiny = group.locals.iter().all(|local| local.elements <= 128);
+        for target in TARGETS {
             let mut outer = Tiling::new(&group.steps[0], (0..group.outer).rev());
             let target = target.min(group.bytes() as usize / 16).max(TARGETS[0]);
             let most = (target / entry).min(outer.total().div_ceil(ENOUGH_BOXES).max(TARGETS[0] / entry));
@@ -81,7 +83,7 @@ impl Plan {
             if std::mem::replace(&mut tried, outer.volume()) == outer.volume() {
                 continue;
             }
-            for interleaved in [false, true].into_iter().filter(|&interleaved| !interleaved || tried >= 8) {
+            for interleaved in [false, true].into_iter().filter(|&interleaved| !interleaved || is_tiny && tried >= 8) {
                 let price = Plan::price(isa, group, &outer, interleaved);
                 if best.as_ref().is_none_or(|best| price.cycles < best.price.cycles) {
                     best = Some(Plan { outer: outer.clone(), interleaved, price });
@@ -117,7 +119,8 @@ impl Plan {
                 let run = run_length(&axes, near) * size;
                 memory += boxes * (traffic(far, footprint, part, run) - traffic(near, part, part, run));
             }
-            let compute = boxes * (price.cycles + 40.0);
+            // The steps take turns in the first cache, which slows each a little.
+            let compute = boxes * (1.08 * price.cycles + 40.0);
             cycles += compute.max(memory) + 0.6 * compute.min(memory);
         }
         let scratch = local_offsets(group, outer.volume())[group.locals.len()] + scratch;
@@ -209,7 +212,7 @@ impl Job for Fused {
                 let own = inner.shared.wrapping_add(link.shared);
                 // SAFETY: the origins are those of the box, and the step's workspace follows the locals.
                 unsafe {
-                    (0..link.job.tasks()).for_each(|task| link.job.run(&inner, task, own, ahead));
+                    link.job.run(&inner, 0, own, ahead);
                     if call.stop.is_set() {
                         return;
                     }

@@ -25,7 +25,7 @@ type Pair = (isize, isize);
 type Kernel = unsafe fn(*const Mover, *mut u8, *const u8, *const ());
 
 /// What is done at each offset of a mover's tables.
-#[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "pricing a move should not allocate")]
 enum Leaf {
     Element,
     /// This many bytes lie side by side in both layouts.

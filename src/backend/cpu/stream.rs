@@ -31,10 +31,11 @@ pub(super) struct Plan {
 }
 
 fn is_copy(step: &Step) -> bool {
-    matches!(&step.inputs[..], [input] if input.is_plain() && !input.conjugate
-        && same_bits(input.access.dtype, step.compute) && same_bits(step.compute, step.output.dtype)
-        || input.is_plain() && !input.conjugate && input.access.dtype == step.output.dtype
-        && step.compute == step.output.dtype.accumulator())
+    let [input] = &step.inputs[..] else { return false };
+    input.is_plain()
+        && !input.conjugate
+        && same_bits(input.access.dtype, step.output.dtype)
+        && same_bits(step.compute, step.output.dtype.accumulator())
         && step.kept == step.extents.len()
         && step.epilogue == Epilogue::default()
 }
@@ -106,14 +107,7 @@ pub(super) fn epilogue_cycles(step: &Step) -> f64 {
 impl Plan {
     pub fn new(isa: Isa, step: &Step) -> Plan {
         let (copies, size) = (is_copy(step), step.compute.size());
-        let all = grow(
-            step,
-            if copies {
-                super::product::knob("CB", COPY_BYTES) / step.output.dtype.size()
-            } else {
-                super::product::knob("SB", BOX_BYTES) / widest(step)
-            },
-        );
+        let all = grow(step, if copies { COPY_BYTES / step.output.dtype.size() } else { BOX_BYTES / widest(step) });
         let largest = step.inputs.iter().map(|input| &input.access).max_by_key(|access| step.elements(access));
         let mut kept = Tiling { cuts: all.cuts[..step.kept].iter().rev().copied().collect() };
         let summed = Tiling { cuts: all.cuts[step.kept..].iter().rev().copied().collect() };
@@ -168,8 +162,7 @@ impl Plan {
         let kept = Grid::new(step, &self.kept);
         let shape: Shape = self.kept.shape().into_iter().chain(self.summed.shape()).collect();
         // The hardware follows long runs well enough.
-        let scattered =
-            |access: &Access| run_length(&shape, access) * access.dtype.size() < super::product::knob("SR", 2048);
+        let scattered = |access: &Access| run_length(&shape, access) * access.dtype.size() < 2048;
         let wanted = step
             .accesses()
             .enumerate()

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use super::catalogue::cover;
-use super::kernel::{self, Index, Mode, Operands, Region, Tables};
-use super::plan::{A, B, BATCH, C, COLUMNS, NEAR_BYTES, Plan, ROWS, TERMS, accesses, knob, lane_bundle};
+use super::kernel::{self, Index, Operands, Region, Tables};
+use super::plan::{A, B, BATCH, C, COLUMNS, NEAR_BYTES, Plan, ROWS, TERMS, accesses, lane_bundle};
 use crate::backend::cpu::ahead::{self, Ahead, Line};
 use crate::backend::cpu::cascade::{self, Cascade};
 use crate::backend::cpu::family::{Call, Job, Split, share};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::pass::{self, Pass};
-use crate::backend::cpu::tiling::{Grid, Offsets, Shape};
+use crate::backend::cpu::tiling::{Grid, Offsets, Shape, run_length};
 use crate::backend::cpu::transfer::{Frame, Loader, Storer};
 use crate::program::{Input, Step};
 use crate::types::{Binary, DType};
@@ -79,7 +79,7 @@ impl Plan {
         };
 
         // Where `B`'s box is too large for the first cache, all rows use one panel of it before the next is read.
-        let by_panel = terms.len() * columns.len() * self.set.bytes > knob("BP", NEAR_BYTES) && batch.len() == 1;
+        let by_panel = terms.len() * columns.len() * self.set.bytes > NEAR_BYTES && batch.len() == 1;
         let (mut regions, mut left) = (Vec::new(), 0);
         for across in self.set.column_bands(self.mode, self.widest, columns.len()) {
             let (width, count) = if by_panel { (across.size, across.count) } else { (across.size * across.count, 1) };
@@ -116,7 +116,7 @@ impl Plan {
         let boxes = [COLUMNS, ROWS].map(|bundle| self.tilings[bundle].count());
         let mut counts = [0, 1].map(|side| boxes[side].div_ceil(self.blocks[side]));
         let others = self.tilings[BATCH].count() * self.split.parts;
-        let wanted = if workers == 1 { 1 } else { knob("TW", 4) * workers };
+        let wanted = if workers == 1 { 1 } else { 4 * workers };
         // Cutting the columns reads `A` again, and cutting the rows `B`.
         let weights = [A, B].map(|tensor| if self.packed[tensor] { 3.0 } else { 1.0 });
         let length = |side: usize, count: usize| {
@@ -124,7 +124,7 @@ impl Plan {
         };
         loop {
             let pieces = others.saturating_mul(counts[0] * counts[1]);
-            if pieces >= 2 * wanted || 2 * pieces >= wanted && pieces.is_multiple_of(workers) && pieces >= wanted {
+            if pieces >= 2 * wanted || pieces >= wanted && pieces.is_multiple_of(workers) {
                 return counts;
             }
             let open = (0..2).filter(|&side| counts[side] < boxes[side]);
@@ -136,38 +136,6 @@ impl Plan {
     }
 
     pub fn compile(&self, isa: Isa, step: &Step, workers: usize) -> Box<dyn Job> {
-        if knob("SHOW", 0) == 1 {
-            eprintln!(
-                "  {:?} v{} w{} in{:?} packed{:?} blocks{:?}/{:?} {:?} {:.0}us s{} {}",
-                self.mode,
-                self.set.bytes,
-                self.widest,
-                self.inputs,
-                self.packed.map(u8::from),
-                self.blocks,
-                self.block_counts(workers),
-                self.split.parts,
-                self.price.cycles / 6e3,
-                self.price.scratch >> 10,
-                self.tilings
-                    .iter()
-                    .map(|t| t
-                        .cuts
-                        .iter()
-                        .map(|c| format!(
-                            "{}/{}{:?}",
-                            c.block,
-                            c.extent,
-                            accesses(step, self.inputs).map(|a| a.strides[c.axis])
-                        )
-                        .replace(" ", ""))
-                        .take(4)
-                        .collect::<Vec<_>>()
-                        .join(" "))
-                    .collect::<Vec<_>>()
-                    .join(" | ")
-            );
-        }
         let variants = self.tilings.each_ref().map(|tiling| tiling.variants());
         let sizes = variants.each_ref().map(Vec::len);
         let radices = [sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], sizes[3], 1];
@@ -199,7 +167,14 @@ impl Plan {
         // In this order, the tensors that are new to a visit lie side by side.
         for tensor in if sums.is_some() && grids[TERMS].count > 1 { [A, B, C] } else { [A, C, B] } {
             let (start, number) = (lines.len(), [self.inputs[A], self.inputs[B], output][tensor]);
-            lines.extend(ahead::lines(step, number, accesses(step, self.inputs)[tensor], &shape));
+            let access = accesses(step, self.inputs)[tensor];
+            let own = ahead::lines(step, number, access, &shape);
+            // The hardware follows long runs of an input, and with little arithmetic there is nothing to overlap.
+            let streams =
+                tensor != C && !self.packed[tensor] && run_length(&shape, access) * access.dtype.size() >= 1024;
+            if !streams || self.box_cycles > 10 * own.len() {
+                lines.extend(own);
+            }
             line_ranges[tensor] = start..lines.len();
         }
         Box::new(Product {

@@ -10,4 +10,4 @@ mod plan;
 mod price;
 mod vector;
 
-pub(super) use plan::{Plan, knob};
+pub(super) use plan::Plan;

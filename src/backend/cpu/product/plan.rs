@@ -12,10 +12,6 @@ use crate::backend::cpu::transfer::{Frame, same_bits};
 use crate::program::{Access, Epilogue, Role, Step};
 use crate::types::DType;
 
-pub fn knob(name: &str, default: usize) -> usize {
-    cfg!(test).then(|| std::env::var(name).ok()).flatten().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-
 /// The bundles.
 pub(super) const BATCH: usize = 0;
 pub(super) const ROWS: usize = 1;
@@ -32,7 +28,9 @@ const OWNERS: [[usize; 2]; 4] = [[A, B], [A, C], [B, C], [A, B]];
 
 /// The bytes of a box that should stay in the first cache, and of a block of them that should stay in the second.
 pub(super) const NEAR_BYTES: usize = 24 << 10;
-pub(super) const BLOCK_BYTES: usize = 192 << 10;
+const BLOCK_BYTES: usize = 192 << 10;
+/// The most terms in a box whose lanes are columns.
+const DEPTH: usize = 256;
 
 /// One way to run a product.
 #[derive(Clone)]
@@ -107,6 +105,15 @@ fn shape_box(
         cut.block = cut.block.max(wanted.block.next_multiple_of(cut.block.min(unit))).min(cut.extent);
     }
     leading
+}
+
+/// The bytes of a block of packed boxes. They shrink with the problem, and so does the workspace.
+///
+/// Large matrices that are interleaved must be packed several at a time. Their blocks may spill into the third cache,
+/// since gathering them again would cost more.
+pub(super) fn block_bytes(step: &Step, entries: usize, mode: Mode) -> usize {
+    let most = BLOCK_BYTES * if mode == Mode::Columns { entries.min(8) } else { 1 };
+    most.min(step.bytes() as usize / 8).max(NEAR_BYTES)
 }
 
 /// The smallest stride that `access` has on a bundle.
@@ -223,14 +230,12 @@ impl Plan {
                 |t: usize| (nearest(tiling, tensors[t]) < LINE / tensors[t].dtype.size(), step.elements(tensors[t]));
             if weight(pair[0]) >= weight(pair[1]) { pair } else { [pair[1], pair[0]] }
         };
-        let mut orders = [BATCH, ROWS, COLUMNS, TERMS].map(|at| {
+        let orders = [BATCH, ROWS, COLUMNS, TERMS].map(|at| {
             let pair = by_size(OWNERS[at], &self.tilings[at]);
             let pair = if at == BATCH { by_size([pair[0], C], &self.tilings[at]) } else { pair };
             if at == bundle && pair[0] != leader { [leader, pair[0]] } else { pair }
         });
-        if self.tilings[BATCH].cuts.is_empty() {
-            orders[BATCH] = [A, B];
-        }
+
         let columns_are_dense = nearest(&self.tilings[COLUMNS], tensors[B]) == 1;
         let tilings = &mut self.tilings;
         let mut run_axes = 0;
@@ -246,7 +251,7 @@ impl Plan {
             let lines = if at == BATCH && mode == Mode::Batch {
                 0
             } else if mode == Mode::Terms && at == TERMS && step.elements(pair[1]) > BLOCK_BYTES {
-                knob("SL", 4)
+                4
             } else {
                 1
             };
@@ -267,24 +272,23 @@ impl Plan {
         let fitting = NEAR_BYTES / size / matrices;
         let entries = shape(BATCH, fitting.min(512), if mode == Mode::Batch { lanes } else { 1 });
         let element = entries * size;
-        // Blocks shrink with the problem, and so does the workspace.
-        let block = BLOCK_BYTES.min(step.bytes() as usize / 8).max(NEAR_BYTES) / element;
+
+        let block = block_bytes(step, entries, mode) / element;
         let stacks = self.set.stacks[mode as usize];
         match mode {
             Mode::Columns => {
                 let panel = lanes * if stacks.len() == 3 { 6 } else { stacks.len() };
                 // With few rows `B` is read only once, and long runs matter more than long sums.
                 let streams = m <= 8 && columns_are_dense;
-                let deepest =
-                    if streams { (NEAR_BYTES / element / n).clamp(knob("SD", 16), 256) } else { knob("KC", 256) };
+                let deepest = if streams { (NEAR_BYTES / element / n).clamp(16, DEPTH) } else { DEPTH };
                 let depth = shape(TERMS, deepest.min(block.isqrt() * 2), 1);
-                let width = (knob("NB", NEAR_BYTES) / element / depth).clamp(panel, 32 * panel);
+                let width = (NEAR_BYTES / element / depth).clamp(panel, 32 * panel);
                 let width = shape(
                     COLUMNS,
                     width,
                     if width > panel { panel } else { panel.min(2 * lanes * (stacks.len() / 2).max(1)) },
                 );
-                let height = (knob("MB", 2 * NEAR_BYTES) / element / depth.max(width)).clamp(24, 192);
+                let height = (2 * NEAR_BYTES / element / depth.max(width)).clamp(24, 192);
                 shape(ROWS, if 2 * m <= 3 * height { m } else { height }, 12);
             }
             Mode::Batch => {
@@ -330,14 +334,13 @@ impl Plan {
                 } else {
                     let vectors = if self.mode == Mode::Columns && tensor == A { lanes } else { 1 };
                     let reuse = reuse[tensor] / vectors;
-                    let large = step.elements(access) * access.dtype.size() > NEAR_BYTES;
+                    let large = step.elements(access) > NEAR_BYTES / access.dtype.size();
                     let along_terms = run_length(&shapes[TERMS], access) * access.dtype.size() >= LINE;
+                    // So many rows or vectors of the other input pay for a copy that is merely tidier.
+                    let pays = [16, 96][tensor];
                     !step.inputs[self.inputs[tensor]].is_plain()
-                        || large && reuse > knob("SC", 8) && self.is_scattered(access, &shapes)
-                        || large
-                            && reuse > knob(["RA", "RB"][tensor], [16, 96][tensor])
-                            && (!along_terms || knob("AK", 0) == 1)
-                            && volume(&shapes[TERMS]) > 32
+                        || large && reuse > 8 && self.is_scattered(access, &shapes)
+                        || large && reuse > pays && !along_terms && volume(&shapes[TERMS]) > 32
                 };
         }
     }

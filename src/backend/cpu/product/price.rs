@@ -3,7 +3,7 @@
 use super::catalogue::cover;
 use super::job::MOST_ACROSS;
 use super::kernel::Mode;
-use super::plan::{A, B, BATCH, BLOCK_BYTES, C, COLUMNS, NEAR_BYTES, Plan, ROWS, TERMS, accesses, knob, lane_bundle};
+use super::plan::{A, B, BATCH, C, COLUMNS, NEAR_BYTES, Plan, ROWS, TERMS, accesses, block_bytes, lane_bundle};
 use crate::backend::cpu::cascade;
 use crate::backend::cpu::family::{LINE, Price, Split, traffic};
 use crate::backend::cpu::isa::Isa;
@@ -58,8 +58,13 @@ impl Plan {
         let widths = (1..=self.set.stacks[self.mode as usize].len().min(lengths[COLUMNS])).rev().take(2);
         let costs = widths.map(|widest| (self.kernel_cycles(lengths, widest), widest));
         let (each, width) = costs.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((0.0, 1));
-        self.widest = knob("W", width).min(self.set.stacks[self.mode as usize].len());
+        self.widest = width;
         let mut compute = each * full.iter().product::<f64>();
+        if !self.packed[C] && self.has_lanes(C) && !run.is_multiple_of(self.lanes()) {
+            // Ragged runs make most stores straddle two lines, the more so the wider they are.
+            let stores = (lengths[BATCH] * lengths[ROWS] * lengths[COLUMNS]) as f64 * full.iter().product::<f64>();
+            compute += stores * (self.set.bytes as f64 / 32.0).powi(3);
+        }
 
         let frames = [A, B, C].map(|tensor| self.frame(tensor, &shapes));
         let bytes = |len: usize, size: usize| (len * size).next_multiple_of(LINE);
@@ -70,7 +75,7 @@ impl Plan {
         self.split = Split::new(counts[TERMS], boxes.div_ceil(4), result_bytes, compute + reading);
         self.packed[C] |= self.split.parts > 1 || cascade::levels(counts[TERMS]) > 1;
 
-        let block = knob("BB", BLOCK_BYTES).min(step.bytes() as usize / 8).max(NEAR_BYTES);
+        let block = block_bytes(step, self.tilings[BATCH].volume(), self.mode);
         let even = |count: usize, most: usize| count.div_ceil(count.div_ceil(most.max(1)));
         let keeps_sums = self.packed[C] && counts[TERMS] > 1;
         let across = even(counts[COLUMNS], (block / sizes[B]).min(MOST_ACROSS));
@@ -104,6 +109,8 @@ impl Plan {
                     C => epilogue_cycles(step),
                     _ => prologue_cycles(step, &step.inputs[self.inputs[tensor]]),
                 };
+                // A move that fills the first cache evicts what the kernel was using.
+                let moves = if sizes[tensor] > NEAR_BYTES / 2 { 1.4 * moves } else { moves };
                 compute += boxes * (moves + 20.0 + passes * frames[tensor].len as f64);
             }
             let size = access.dtype.size();

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::slice;
 
 use super::{Bands, Origins, Work};
+use crate::backend::cpu::ahead::Ahead;
 use crate::backend::cpu::isa::{Isa, Routine};
 use crate::backend::cpu::pass::{self, Pass};
 use crate::backend::cpu::transfer::{Loader, same_bits};
@@ -174,7 +175,10 @@ impl<T: Ranked> Work for Searcher<T> {
                 let from = origin.wrapping_offset(bands.offset(input, step.kept..rank, first));
                 // SAFETY: the tile lies inside the input, and the buffers hold it. It then has `len` elements a row.
                 unsafe {
-                    let tile = self.loader.load(bands.variant(rows.len(), len), from, buffers, &[]).cast::<T>();
+                    let tile = self
+                        .loader
+                        .load(bands.variant(rows.len(), len), from, buffers, &[], &Ahead::default())
+                        .cast::<T>();
                     for (row, list) in lists[..rows.len()].iter_mut().enumerate() {
                         (self.offer)(list, tile.add(row * len), len, first);
                     }

@@ -4,6 +4,7 @@ use std::ops::{Add, Mul, Sub};
 use std::slice;
 
 use super::{Bands, Origins, Work};
+use crate::backend::cpu::ahead::Ahead;
 use crate::backend::cpu::isa::{Isa, Routine};
 use crate::backend::cpu::transfer::{Loader, Storer};
 use crate::types::DType;
@@ -129,7 +130,8 @@ impl Work for Softmax {
             // SAFETY: the band lies inside both tensors, and each buffer holds it. With no addend, the storer leaves
             // its third buffer alone.
             unsafe {
-                let tile = self.loader.load(variant, at(0, &step.inputs[0].access), [first, second], &[]);
+                let tile =
+                    self.loader.load(variant, at(0, &step.inputs[0].access), [first, second], &[], &Ahead::default());
                 (self.normalise)(results, tile, rows.len(), bands.chunk);
                 self.storer.store(
                     variant,
@@ -137,6 +139,7 @@ impl Work for Softmax {
                     (at(1, &step.output), std::ptr::null()),
                     [first, second, second],
                     &[],
+                    &Ahead::default(),
                 );
             }
         }

@@ -1,5 +1,7 @@
 //! Runs hand-built steps with every instruction set and every family against a plain loop.
 
+mod promises;
+
 use fastrand::Rng;
 use half::{bf16, f16};
 use num_complex::Complex64;
