@@ -28,3 +28,5 @@ mod reductions;
 mod reliability;
 mod slicing;
 mod toolkit;
+#[cfg(feature = "wgpu-31")]
+mod wgpu;

@@ -67,6 +67,7 @@ impl Model {
             wide_indices: true,
             buffers: 64,
             narrow_stores: true,
+            caps_registers: true,
         };
         Model { hardware, limits, tilings: Mutex::default() }
     }

@@ -28,6 +28,8 @@ pub(crate) struct Limits {
     /// Whether a store of one or two bytes is an instruction. If not, it costs two atomic operations in device
     /// memory, and such elements take a word each in workgroup memory.
     pub narrow_stores: bool,
+    /// Whether the compiler keeps to the registers that `Kernel::resident_blocks` leaves it.
+    pub caps_registers: bool,
 }
 
 impl Limits {
@@ -46,6 +48,7 @@ impl Limits {
         wide_indices: true,
         buffers: 64,
         narrow_stores: true,
+        caps_registers: true,
     };
 
     /// Real operations a second in this compute dtype.

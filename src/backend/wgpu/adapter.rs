@@ -67,7 +67,7 @@ fn shortfall(limits: &wgpu::Limits) -> Option<String> {
         ("max_compute_invocations_per_workgroup", limits.max_compute_invocations_per_workgroup, THREADS),
         ("max_compute_workgroup_size_x", limits.max_compute_workgroup_size_x, THREADS),
         ("max_compute_workgroup_storage_size", limits.max_compute_workgroup_storage_size, 16_352),
-        ("max_compute_workgroups_per_dimension", limits.max_compute_workgroups_per_dimension, 16),
+        ("max_compute_workgroups_per_dimension", limits.max_compute_workgroups_per_dimension, 64),
         ("max_storage_buffers_per_shader_stage", limits.max_storage_buffers_per_shader_stage, 6),
         ("max_storage_buffer_binding_size", limits.max_storage_buffer_binding_size.min(1 << 31) as u32, 1 << 14),
     ];
@@ -124,6 +124,7 @@ fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) ->
         wide_indices: false,
         buffers: given.max_storage_buffers_per_shader_stage as usize,
         narrow_stores: false,
+        caps_registers: false,
     }
 }
 

@@ -5,7 +5,7 @@
 
 use smallvec::smallvec;
 
-use crate::backend::gpu::{self, Limits};
+use crate::backend::gpu::{self, Candidate, Limits};
 use crate::program::{ALIGNMENT, Access, Epilogue, Estimate, Group, Input, Place, Step};
 use crate::types::{Extents, Layout, Strides, Unary};
 
@@ -60,31 +60,47 @@ pub(super) fn reach(step: &Step, access: &Access) -> (usize, usize) {
     layout.reach().unwrap_or((0, isize::MAX as usize))
 }
 
+/// The fastest way to run a piece whose workspace fits the bindings.
+pub(super) fn choose<'a>(piece: &'a Group, limits: &'a Limits, bounds: &Bounds) -> Option<Candidate<'a>> {
+    let fits = |candidate: &Candidate<'_>| bounds.holds(candidate.workspace);
+    gpu::choose(piece, limits).filter(fits).or_else(|| gpu::candidates(piece, limits, 64).into_iter().find(fits))
+}
+
 /// The price of all the pieces together, without listing them.
 pub(super) fn estimate(group: &Group, limits: &Limits, bounds: &Bounds) -> Option<Estimate> {
-    let cut = Cut::new(group, limits, bounds)?;
-    let price = |group: &Group| gpu::choose(group, limits).map(|candidate| candidate.estimate());
-    if cut.count(0..cut.extents.len()) == 1 {
-        return price(group);
+    let (cut, first) = Cut::priced(group, limits, bounds)?;
+    let boxes = cut.count(0..cut.extents.len());
+    if boxes == 1 {
+        return Some(first);
     }
-    let mut total: Option<Estimate> = None;
-    // Boxes at the far edges are smaller, and may choose another family.
-    for corner in [cut.corner(0), cut.corner(cut.count(0..cut.extents.len()) - 1)] {
-        let each = price(&cut.piece(&corner, 0).group)?;
-        let merge = match cut.parts() {
-            1 => Estimate { seconds: 0.0, workspace: 0, ..each },
-            _ => price(&cut.merge(&corner).group)?,
-        };
-        let seconds = (each.seconds * cut.parts() as f64 + merge.seconds) * cut.count(0..cut.kept()) as f64;
-        let total = total.get_or_insert(Estimate { seconds, ..each });
-        total.workspace = total.workspace.max(each.workspace.max(merge.workspace) + cut.partial_bytes());
+    let price = |piece: Piece| choose(&piece.group, limits, bounds).map(|candidate| candidate.estimate());
+    // The box at the far corner is smaller, and may choose another family.
+    let last = price(cut.piece(&cut.corner(boxes - 1), 0))?;
+    let merge = match cut.parts() {
+        1 => Estimate { seconds: 0.0, workspace: 0, ..first },
+        _ => price(cut.merge(&cut.corner(0)))?,
+    };
+    Some(Estimate {
+        family: first.family,
+        seconds: first.seconds * boxes as f64 + merge.seconds * cut.count(0..cut.kept()) as f64,
+        workspace: first.workspace.max(last.workspace).max(merge.workspace).saturating_add(cut.partial_bytes()),
+    })
+}
+
+impl Bounds {
+    fn holds(&self, workspace: [usize; 2]) -> bool {
+        workspace.iter().all(|&bytes| bytes <= self.binding)
     }
-    total
 }
 
 impl<'a> Cut<'a> {
     /// `None` if several steps do not fit when cut along their outer axes alone, or use too many buffers.
     pub fn new(group: &'a Group, limits: &Limits, bounds: &Bounds) -> Option<Cut<'a>> {
+        Cut::priced(group, limits, bounds).map(|(cut, _)| cut)
+    }
+
+    /// The cut, and the price of its first piece.
+    fn priced(group: &'a Group, limits: &Limits, bounds: &Bounds) -> Option<(Cut<'a>, Estimate)> {
         let first = &group.steps[0];
         if group.steps.len() > 1
             && group.steps.iter().flat_map(Step::accesses).filter(|a| is_stored(a)).count() > limits.buffers
@@ -93,12 +109,23 @@ impl<'a> Cut<'a> {
         }
         let axes = if group.steps.len() == 1 { first.extents.len() } else { group.outer };
         let mut cut = Cut { group, extents: Extents::from_slice(&first.extents[..axes]) };
-        while let Some(axis) = cut.excess(limits, bounds) {
-            let extent = cut.extents.get_mut(axis?)?;
+        loop {
+            let axis = match cut.excess(limits, bounds) {
+                Some(axis) => axis?,
+                None => {
+                    let piece = (cut.count(0..axes) > 1).then(|| cut.piece(&cut.corner(0), 0).group);
+                    let best = gpu::choose(piece.as_ref().unwrap_or(group), limits)?;
+                    if bounds.holds(best.workspace) {
+                        return Some((cut, best.estimate()));
+                    }
+                    let halvable = (0..axes).rev().filter(|&axis| cut.extents[axis] > 1);
+                    halvable.max_by_key(|&axis| (axis < first.kept, cut.extents[axis]))?
+                }
+            };
+            let extent = &mut cut.extents[axis];
             // Round numbers keep the boxes aligned and their tiles full.
             *extent = extent.div_ceil(2).next_multiple_of((extent.next_power_of_two() / 16).clamp(1, 256));
         }
-        Some(cut)
     }
 
     /// If a box is too large, the axis to halve, provided that there is one.

@@ -19,7 +19,7 @@ pub(crate) use adapter::{has_hardware, open};
 pub(crate) use context::Context;
 pub(crate) use memory::DeviceBuffer;
 
-use super::gpu::{self, Candidate};
+use super::gpu::Candidate;
 use super::{Backend, Buffer, Capabilities, CompileOptions, Executable, Fence, Memory};
 use crate::error::Result;
 use crate::program::{CostModel, Estimate, Group, Program, Rows};
@@ -57,7 +57,7 @@ impl Backend for Wgpu {
     fn compile(&self, program: &Program, options: CompileOptions) -> Result<Box<dyn Executable>> {
         let pick = |group: &Group| {
             let measured = options.tune.then(|| tune::fastest(&self.0, group)).flatten();
-            measured.or_else(|| gpu::choose(group, &self.0.limits).map(Candidate::recipe))
+            measured.or_else(|| cut::choose(group, &self.0.limits, &self.0.bounds).map(Candidate::recipe))
         };
         Ok(Box::new(executable::compile(&self.0, program, &pick)?))
     }

@@ -40,8 +40,14 @@ impl Context {
     }
 
     fn build(&self, kernel: &Kernel) -> Result<Pipeline> {
+        let has_int64 = self.device.features().contains(wgpu::Features::SHADER_INT64);
+        let unrolls = self.device.adapter_info().device_type != wgpu::DeviceType::Cpu;
+        self.compile(kernel, wgsl::source(kernel, wgsl::Target { has_int64, unrolls }))
+    }
+
+    /// `source` is the text of `kernel`.
+    pub(super) fn compile(&self, kernel: &Kernel, source: String) -> Result<Pipeline> {
         let (device, label) = (&self.device, Some(kernel.name));
-        let source = wgsl::source(kernel, device.features().contains(wgpu::Features::SHADER_INT64));
         let _span = tracing::debug_span!("compile", kernel = kernel.name).entered();
         tracing::trace!(source);
         let storage =
@@ -54,11 +60,13 @@ impl Context {
         };
         let entries: Vec<_> =
             (0..).zip([wgpu::BufferBindingType::Uniform].into_iter().chain(storage)).map(entry).collect();
+        let mut messages = Vec::new();
         let built = self.scoped(|| {
             let text = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
             // SAFETY: generated kernels end, never divide by zero, and address only what their step does, which was
             // checked against each buffer.
             let module = unsafe { device.create_shader_module_trusted(text, wgpu::ShaderRuntimeChecks::unchecked()) };
+            messages = pollster::block_on(module.get_compilation_info()).messages;
             let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
             let groups =
                 wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
@@ -75,6 +83,9 @@ impl Context {
             });
             Pipeline { raw, layout }
         });
-        built.map_err(|error| Error::Compilation { kernel: kernel.name.into(), log: error.to_string() })
+        built.map_err(|error| Error::Compilation {
+            kernel: kernel.name.into(),
+            log: messages.iter().fold(error.to_string(), |log, line| log + &line.message),
+        })
     }
 }

@@ -4,14 +4,18 @@ use std::sync::Arc;
 
 use smallvec::smallvec;
 
-use super::{Wgpu, executable};
-use crate::backend::gpu::{self, Candidate};
+use super::{Wgpu, cut, executable};
+use crate::backend::gpu::{self, kernel::Builder};
 use crate::backend::{self, Backend, Binding, CompileOptions, Executable};
+use crate::error::Error;
 use crate::program::{Access, Epilogue, Group, Input, Place, Program, Step};
-use crate::types::{Binary, DType, Layout, Precision, Reducer, Scalar, Strides, Unary};
+use crate::types::{Binary, DType, Layout, Precision, Reducer, Scalar, Unary};
 
 fn adapter() -> Option<Arc<Wgpu>> {
     let required = std::env::var("EINFOLD_REQUIRE").is_ok_and(|list| list.contains("wgpu"));
+    if std::env::var("EINFOLD_TEST_DEVICES").is_ok_and(|list| !list.is_empty() && !list.contains("wgpu")) {
+        return None;
+    }
     let backend: Arc<dyn std::any::Any + Send + Sync> = match super::open(0) {
         Ok(backend) => backend,
         Err(error) if required => panic!("{error}"),
@@ -97,7 +101,7 @@ fn on_cpu(program: &Program, tensors: &[Vec<u8>]) -> Vec<u8> {
 #[test]
 fn tiles_of_every_dtype_and_shape_agree_with_the_cpu() {
     let Some(wgpu) = adapter() else { return };
-    let cases = std::env::var("EINFOLD_TEST_CASES").map_or(30, |cases| cases.parse().unwrap());
+    let cases = if super::has_hardware() { 90 } else { 30 };
     let (mut tiled, mut split) = (0, 0);
     for (seed, &dtype) in (0..cases).zip(DType::ALL.iter().rev().cycle()) {
         let rng = &mut fastrand::Rng::with_seed(seed);
@@ -120,4 +124,31 @@ fn tiles_of_every_dtype_and_shape_agree_with_the_cpu() {
         assert!(result(wgpu.as_ref(), &executable, &tensors) == on_cpu(&program, &tensors), "seed {seed}: {step:?}");
     }
     assert!(tiled > cases / 2 && split > 0, "{tiled} tiled, {split} split");
+}
+
+#[test]
+fn a_shader_that_does_not_compile_is_an_error_and_the_next_one_works() {
+    let Some(wgpu) = adapter() else { return };
+    let kernel = Builder::new("empty", 32, false).finish(1).kernel;
+    let Err(Error::Compilation { kernel: name, log }) = wgpu.0.compile(&kernel, "fn f() { nonsense(); }".into()) else {
+        panic!("the shader was accepted")
+    };
+    assert!(name == "empty" && log.contains("nonsense"), "{log}");
+    assert!(Arc::ptr_eq(&wgpu.0.pipeline(&kernel).unwrap(), &wgpu.0.pipeline(&kernel).unwrap()));
+}
+
+#[test]
+fn long_work_is_cut_into_pieces_that_cover_it_once() {
+    let Some(wgpu) = adapter() else { return };
+    let bounds = cut::Bounds { seconds: 1e-5 * 2e11 / wgpu.0.limits.flops_32, ..wgpu.0.bounds.clone() };
+    let rng = &mut fastrand::Rng::with_seed(5);
+    let points = |step: &Step| step.outputs() * step.terms();
+    for step in std::iter::repeat_with(|| contraction(DType::F32, rng)).take(50) {
+        let group = Group::single(step);
+        let cut = cut::Cut::new(&group, &wgpu.0.limits, &bounds).unwrap();
+        let pieces = cut.pieces().filter(|piece| piece.group.steps[0].inputs.len() == 2);
+        let sizes: Vec<usize> = pieces.map(|piece| points(&piece.group.steps[0])).collect();
+        assert_eq!(sizes.iter().sum::<usize>(), points(&group.steps[0]));
+        assert!(sizes.iter().all(|&size| size <= 1_000_000), "{sizes:?}");
+    }
 }

@@ -27,10 +27,9 @@ struct Scope {
     known: FxHashMap<(Ty, Node), Id>,
 }
 
-/// What a loop asks of the compiler. WGSL has no such hint: unroll in Rust where it matters.
+/// What a loop asks of the compiler. In WGSL it only has an effect if the factor covers all the turns.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Unroll {
-    Auto,
     /// By this factor; 1 keeps the loop rolled.
     By(usize),
 }
@@ -200,10 +199,7 @@ impl Builder {
         }
         let counter = self.node(start.ty, Node::Counter);
         let body = self.scoped(|| body(counter));
-        let unroll = match unroll {
-            Unroll::Auto => None,
-            Unroll::By(factor) => Some(factor),
-        };
+        let Unroll::By(unroll) = unroll;
         self.push(Statement::Loop { counter: counter.id, start: start.id, end: end.id, step: step.id, unroll, body });
     }
 

@@ -116,10 +116,6 @@ impl<'b> Expr<'b> {
         self.binary(Op::LessOrEqual, other)
     }
 
-    pub fn ge(self, other: impl IntoExpr<'b>) -> Expr<'b> {
-        self.like(other).le(self)
-    }
-
     pub fn equals(self, other: impl IntoExpr<'b>) -> Expr<'b> {
         self.binary(Op::Equal, other)
     }

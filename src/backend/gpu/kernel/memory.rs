@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Array, Buffer, Builder, Expr, Id, IntoExpr, Node, Op, Space, Statement, Transfer, Ty, Value};
+use super::{Array, Buffer, Builder, Expr, IntoExpr, Node, Op, Space, Statement, Transfer, Ty, Value};
 use crate::backend::gpu::Source;
 use crate::program::Access;
 use crate::types::DType;

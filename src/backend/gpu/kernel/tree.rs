@@ -35,10 +35,6 @@ impl Ty {
         matches!(self, Ty::F32 | Ty::F64)
     }
 
-    pub fn is_signed(self) -> bool {
-        matches!(self, Ty::I32 | Ty::I64)
-    }
-
     /// The unsigned integer of the same size.
     pub fn unsigned(self) -> Ty {
         if self.size() == 8 { Ty::U64 } else { Ty::U32 }
@@ -161,7 +157,7 @@ pub(crate) enum Statement {
         start: Id,
         end: Id,
         step: Id,
-        unroll: Option<usize>,
+        unroll: usize,
         body: Vec<Statement>,
     },
     /// Waits for the block's threads, and orders their accesses to workgroup memory.

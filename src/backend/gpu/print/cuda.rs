@@ -5,7 +5,7 @@
 //! the x dimension only. All workgroup memory is dynamic: launch with [`shared_bytes`], and past 48 KiB raise the
 //! function's limit first.
 
-use super::Dialect;
+use super::{Dialect, Unrolling};
 use crate::backend::gpu::kernel::{Array, Kernel, Op, Space, Transfer, Ty};
 use crate::types::DType;
 
@@ -205,8 +205,8 @@ impl Dialect for Cuda<'_> {
         }
     }
 
-    fn unroll(&self, factor: usize) -> Option<String> {
-        Some(format!("#pragma unroll {factor}"))
+    fn unroll(&self, factor: usize) -> Unrolling {
+        Unrolling::Hint(format!("#pragma unroll {factor}"))
     }
 
     fn barrier(&self) -> &'static str {

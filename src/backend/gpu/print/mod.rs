@@ -10,6 +10,15 @@ use super::kernel::{Id, Kernel, Node, Op, Statement, Transfer, Ty};
 /// An expression longer than this gets a name, which keeps lines readable and parsers' recursion shallow.
 const INLINE_LENGTH: usize = 72;
 
+/// How a loop gets unrolled.
+enum Unrolling {
+    /// By the compiler, after this line.
+    Hint(String),
+    /// By printing the body once for each turn, if the factor covers them all.
+    #[cfg(feature = "wgpu")]
+    WrittenOut,
+}
+
 /// Operands arrive as text that needs no parentheses, and expressions must leave so.
 trait Dialect {
     fn constant(&mut self, ty: Ty, bits: u64) -> String;
@@ -26,7 +35,7 @@ trait Dialect {
 
     fn store(&mut self, transfer: &Transfer, index: &str, lanes: &[&str]) -> String;
 
-    fn unroll(&self, factor: usize) -> Option<String>;
+    fn unroll(&self, factor: usize) -> Unrolling;
 
     fn barrier(&self) -> &'static str;
 }
@@ -123,11 +132,20 @@ impl Printer<'_> {
                     "}".into()
                 }
                 Statement::Loop { counter, start, end, step, unroll, body } => {
-                    let [name, start, end, step] = [counter, start, end, step].map(|&id| &texts[id]);
-                    let first = self.dialect.define(true, self.kernel.index, name, start);
-                    let header = format!("for ({first} {name} < {end}; {name} += {step}) {{");
-                    let hint = unroll.and_then(|factor| self.dialect.unroll(factor));
-                    self.line(depth, &hint.unwrap_or_default());
+                    let [name, first, last, stride] = [counter, start, end, step].map(|&id| &texts[id]);
+                    let first = self.dialect.define(true, self.kernel.index, name, first);
+                    let header = format!("for ({first} {name} < {last}; {name} += {stride}) {{");
+                    match self.dialect.unroll(*unroll) {
+                        Unrolling::Hint(hint) => self.line(depth, &hint),
+                        #[cfg(feature = "wgpu")]
+                        Unrolling::WrittenOut
+                            if self.write_out(*counter, [*start, *end, *step], *unroll, body, depth) =>
+                        {
+                            continue;
+                        }
+                        #[cfg(feature = "wgpu")]
+                        Unrolling::WrittenOut => {}
+                    }
                     self.line(depth, &header);
                     self.block(body, depth + 1);
                     "}".into()
@@ -136,6 +154,30 @@ impl Printer<'_> {
             };
             self.line(depth, &text);
         }
+    }
+
+    /// Prints a copy of the body for each turn of a loop, unless their number is unknown or more than `most`.
+    #[cfg(feature = "wgpu")]
+    fn write_out(&mut self, counter: Id, range: [Id; 3], most: usize, body: &[Statement], depth: usize) -> bool {
+        let [Node::Constant(start), Node::Constant(end), Node::Constant(step)] =
+            range.map(|id| &self.kernel.nodes[id].1)
+        else {
+            return false;
+        };
+        let turns = (*start as i64..*end as i64).step_by(*step as usize);
+        if turns.clone().nth(most).is_some() {
+            return false;
+        }
+        let before = self.out.len();
+        self.block(body, depth + 1);
+        let (body, ty) = (self.out.split_off(before), self.kernel.index);
+        for turn in turns {
+            let value = self.dialect.constant(ty, turn as u64);
+            self.line(depth, &format!("{{ {}", self.dialect.define(false, ty, &self.texts[counter], &value)));
+            self.out += &body;
+            self.line(depth, "}");
+        }
+        true
     }
 
     /// The statement that computes a node, unless it is unused or can be written where it is used.

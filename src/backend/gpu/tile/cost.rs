@@ -37,11 +37,7 @@ pub(super) fn best(problem: &Problem<'_>, limits: &Limits, count: usize) -> Vec<
     for (&threads, &held) in THREADS.iter().flat_map(|threads| HELD.iter().map(move |held| (threads, held))) {
         for depth in [4, 8, 16] {
             let shape = Shape { threads, held, depth, parts: 1 };
-            let oversized = shape
-                .tile()
-                .iter()
-                .zip(lengths)
-                .any(|(&tile, length)| tile / 2 >= length.max(4) || tile / 2 >= length && length == 1);
+            let oversized = shape.tile().iter().zip(lengths).any(|(&tile, length)| tile / 2 >= length);
             let fits =
                 |shape: Shape| shape.bytes(problem) <= limits.workgroup_memory && registers(problem, &shape) <= 200;
             // The shallowest stage is a last resort.
@@ -104,8 +100,8 @@ fn price(problem: &Problem<'_>, shape: Shape, limits: &Limits) -> Option<(f64, S
         let stores = if mover.stays_whole() { mover.vector.div_ceil(vector) } else { mover.vector } as f64;
         let warp = within.iter().chain(threads.iter().take(5)).copied();
         instructions += count * (4.0 + 5.0 * digits(SUM) + 2.0 * stores);
-        cycles +=
-            count * (granules(warp, 128) + (mover.vector * size) as f64 / if mover.stays_whole() { 4.0 } else { 2.0 });
+        cycles += count
+            * (2.0 * granules(warp, 128) + (mover.vector * size) as f64 / if mover.stays_whole() { 4.0 } else { 2.0 });
         cached += granules(mover.bits().iter().copied(), 32) * 32.0;
         setup += count * 6.0 * (digits(BATCH) + digits(ROWS + input));
         let bytes = step.elements(access) as f64 * access.dtype.size() as f64;
@@ -123,7 +119,7 @@ fn price(problem: &Problem<'_>, shape: Shape, limits: &Limits) -> Option<(f64, S
     let stores = rows * columns / width as f64;
     let atomics = if !limits.narrow_stores && width * step.output.dtype.size() < 4 { 8.0 } else { 1.0 };
     let (stored, lines) =
-        (stores * granules(lanes.clone(), 32) * 32.0 * atomics, stores * granules(lanes, 128).max(width as f64));
+        (stores * granules(lanes.clone(), 32) * 32.0 * atomics, 2.0 * stores * granules(lanes, 128).max(width as f64));
     setup += 4.0 * stores + 6.0 * (rows * digits(ROWS) + columns / width as f64 * digits(COLUMNS));
     let output = step.outputs() as f64 * step.output.dtype.size() as f64;
 
@@ -134,6 +130,8 @@ fn price(problem: &Problem<'_>, shape: Shape, limits: &Limits) -> Option<(f64, S
         // Few warps cannot hide each other's waits.
         let active = warps * resident.min((blocks / processors).ceil());
         let busy = timing::cycles(limits, blocks) * warps;
+        // Left to itself, a compiler spends so many registers on the largest shapes that few blocks fit.
+        let busy = if !limits.caps_registers && registers(problem, &shape) >= 128 { 1.25 * busy } else { busy };
         let times = [
             (far + output) / limits.bandwidth,
             timing::cached(limits, blocks * (turns * cached + warps * stored)),

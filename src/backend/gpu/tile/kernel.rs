@@ -255,25 +255,24 @@ impl<'b> Block<'b> {
     /// Merges the terms of one stage into the thread's totals.
     fn multiply(&self, feeds: &[Feed<'b>; 2], seat: [Expr<'b>; 4], stage: Expr<'b>, totals: &[Variable<'b>]) {
         let (b, step, depth) = (self.b, self.problem.step, self.shape.depth);
-        let unrolled = depth;
-        b.stride(0, depth, unrolled, Unroll::By(depth), |first| {
-            let mut sums: Vec<_> = totals.iter().map(|total| total.get()).collect();
-            for term in 0..unrolled {
-                let [rows, columns] = feeds.each_ref().map(|feed| {
-                    let ([batch, pitch], (run, gap)) =
-                        (self.shape.pitches(feed.input, self.problem), self.runs(feed.input));
-                    let start =
-                        (stage * depth + first + term) * pitch + (seat[BATCH] * batch + seat[ROWS + feed.input] * run);
-                    let runs =
-                        (0..self.shape.held[feed.input] / run).flat_map(|at| feed.stages.load(start + at * gap, run));
-                    runs.map(|value| value.convert(step.compute)).collect::<Vec<_>>()
-                });
-                let pairs = rows.iter().flat_map(|&row| columns.iter().map(move |&column| (row, column)));
-                for (sum, (row, column)) in sums.iter_mut().zip(pairs) {
-                    *sum = b.accumulate(step, *sum, &if self.problem.swapped { [column, row] } else { [row, column] });
-                }
+        b.repeat(depth, Unroll::By(depth), |term| {
+            let [rows, columns] = feeds.each_ref().map(|feed| {
+                let ([batch, pitch], (run, gap)) =
+                    (self.shape.pitches(feed.input, self.problem), self.runs(feed.input));
+                let start =
+                    stage * (depth * pitch) + (seat[BATCH] * batch + seat[ROWS + feed.input] * run) + term * pitch;
+                let runs =
+                    (0..self.shape.held[feed.input] / run).flat_map(|at| feed.stages.load(start + at * gap, run));
+                runs.map(|value| value.convert(step.compute)).collect::<Vec<_>>()
+            });
+            let pairs = rows.iter().flat_map(|&row| columns.iter().map(move |&column| (row, column)));
+            for (total, (row, column)) in totals.iter().zip(pairs) {
+                total.set(b.accumulate(
+                    step,
+                    total.get(),
+                    &if self.problem.swapped { [column, row] } else { [row, column] },
+                ));
             }
-            totals.iter().zip(sums).for_each(|(total, sum)| total.set(sum));
         });
     }
 

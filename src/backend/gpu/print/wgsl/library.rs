@@ -59,7 +59,7 @@ const FUNCTIONS: &[(&str, &str)] = &[
         "(x: $T) -> $T {
   let bounded = clamp(x, $T(-800), $T(800));
   let turns = round(bounded * 1.4426950408889634);
-  let rest = fma(turns, $T(-1.9082149292705877e-10), fma(turns, $T(-0.6931471803691238), bounded));
+  let rest = fma(turns, $T(-1.9082149292705877e-10), min(fma(turns, $T(-0.6931471803691238), bounded), $T(1)));
   let first = i32(turns) / 2;
   return select(ldexp(small_expm1_$T(rest) + 1.0, first) * ldexp($T(1), i32(turns) - first), x, is_nan_$T(x));",
     ),
@@ -82,15 +82,18 @@ const FUNCTIONS: &[(&str, &str)] = &[
         "sine",
         "(x: $T, quarters: i32) -> $T {
   let turns = round(x * 0.6366197723675814);
-  // A quarter turn in parts, each short enough that its multiples are exact.
-  var rest = fma(turns, $T(-4.837512969970703e-4), fma(turns, $T(-1.5703125), x));
-  rest = fma(turns, $T(-2.563344151594519e-12), fma(turns, $T(-7.549533620476723e-8), rest));
+  // A quarter turn in parts whose multiples are exact. The bounds stop a compiler from adding the parts up.
+  var rest = min(fma(turns, $T(-1.5703125), x), $T(1e30));
+  rest = min(fma(turns, $T(-4.837512969970703e-4), rest), $T(1e30));
+  rest = min(fma(turns, $T(-7.549533620476723e-8), rest), $T(1e30));
+  rest = clamp(fma(turns, $T(-2.563344151594519e-12), rest), $T(-1), $T(1));
   let quadrant = i32(turns - 4.0 * floor(turns * 0.25)) + quarters;
   let odd = quadrant & 1;
   var sum = $T(1);
   for (var n = 2 * $N - odd; n > 0; n -= 2) { sum = fma(sum, -rest * rest / $T(n * (n + 1)), $T(1)); }
   sum *= select(rest, $T(1), odd == 1);
-  return select(sum, -sum, (quadrant & 2) != 0);",
+  let undefined = is_nan_$T(x) || abs(x) == from_bits_$T(0x7f800000u);
+  return select(select(sum, -sum, (quadrant & 2) != 0), from_bits_$T(0x7fc00000u), undefined);",
     ),
     (
         "tanh",

@@ -5,12 +5,14 @@
 //! numbered row by row over a two-dimensional grid, and those past the count return at once.
 
 mod library;
+#[cfg(test)]
+mod snapshots;
 mod storage;
 
 use self::library::Library;
 use self::storage::Storage;
-use super::Dialect;
-use crate::backend::gpu::kernel::{Kernel, Op, Space, Transfer, Ty};
+use super::{Dialect, Unrolling};
+use crate::backend::gpu::kernel::{Kernel, Op, Transfer, Ty};
 
 /// The size of the kernel's uniform buffer, in words.
 pub(crate) fn uniform_words(kernel: &Kernel) -> usize {
@@ -18,10 +20,20 @@ pub(crate) fn uniform_words(kernel: &Kernel) -> usize {
     (1 + kernel.buffers.len() + parameters).next_multiple_of(4)
 }
 
-/// The whole module. `has_int64` says whether it may use 64-bit integers for its own ends.
-pub(crate) fn source(kernel: &Kernel, has_int64: bool) -> String {
-    let storage = Storage::new(kernel, false);
-    let mut dialect = Wgsl { storage, library: Library::new(has_int64), floats: Vec::new() };
+/// What the adapter has and wants.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Target {
+    /// Whether the module may use 64-bit integers for its own ends.
+    pub has_int64: bool,
+    /// Whether loops that ask for it are written out, which a software adapter takes too long to compile.
+    pub unrolls: bool,
+}
+
+/// The whole module.
+pub(crate) fn source(kernel: &Kernel, target: Target) -> String {
+    let storage = Storage::new(kernel);
+    let mut dialect =
+        Wgsl { storage, library: Library::new(target.has_int64), unrolls: target.unrolls, floats: Vec::new() };
     let body = super::body(kernel, &mut dialect);
     let mut text = String::new();
     if kernel.nodes.iter().any(|&(ty, _)| ty == Ty::F64) {
@@ -78,6 +90,7 @@ fn name(ty: Ty) -> &'static str {
 struct Wgsl<'a> {
     storage: Storage<'a>,
     library: Library,
+    unrolls: bool,
     /// Float constants get names: an infinite result of constants alone would be an error in the shader.
     floats: Vec<String>,
 }
@@ -154,8 +167,8 @@ impl Dialect for Wgsl<'_> {
         self.storage.store(transfer, index, lanes)
     }
 
-    fn unroll(&self, _: usize) -> Option<String> {
-        None
+    fn unroll(&self, _: usize) -> Unrolling {
+        if self.unrolls { Unrolling::WrittenOut } else { Unrolling::Hint(String::new()) }
     }
 
     fn barrier(&self) -> &'static str {

@@ -31,7 +31,7 @@ fn construct(lane: Ty, lanes: usize, parts: &[impl AsRef<str>]) -> String {
 }
 
 impl<'a> Storage<'a> {
-    pub fn new(kernel: &'a Kernel, components: bool) -> Storage<'a> {
+    pub fn new(kernel: &'a Kernel) -> Storage<'a> {
         let mut entries = FxHashMap::default();
         Statement::walk(&kernel.body, &mut |statement| {
             let (transfer, entry) = match statement {
@@ -47,9 +47,7 @@ impl<'a> Storage<'a> {
                 _ => return,
             };
             let known = entries.entry(transfer.space).or_insert(entry);
-            let widest = components && matches!(transfer.space, Space::Workgroup(_));
             *known = match (*known, entry) {
-                (Entry::Plain(a), Entry::Plain(b)) if widest => Entry::Plain(a.max(b)),
                 (Entry::Plain(a), Entry::Plain(b)) => Entry::Plain(a.min(b)),
                 (Entry::Plain(_), narrow) | (narrow, _) => narrow,
             };
@@ -108,7 +106,7 @@ impl<'a> Storage<'a> {
         let (lane, size) = (Ty::lane(dtype), dtype.size());
         let statement = |(at, place): (usize, &String)| match self.entries[&transfer.space] {
             Entry::Plain(bytes) => {
-                let each = if bytes > transfer.bytes { 1 } else { bytes / lane.size() };
+                let each = bytes / lane.size();
                 format!("{place} = {};\n", construct(lane, each, &lanes[at * each..][..each]))
             }
             Entry::Spread => {
@@ -136,16 +134,7 @@ impl<'a> Storage<'a> {
         let (array, first) = self.first(transfer, index);
         let shift = (bytes / size).ilog2();
         if transfer.bytes < bytes {
-            let (whole, rest) = (transfer.offset >> shift, transfer.offset & ((1 << shift) - 1));
-            let first = if rest == 0 { first } else { format!("({first} + {rest})") };
-            let place = format!("{array}[({first} >> {shift}u) + {whole}]");
-            let lane = Ty::lane(self.kernel.dtype(transfer.space)).size();
-            if bytes == lane {
-                return vec![place];
-            }
-            let start = if size == lane { first } else { format!("({first} * {size} / {lane})") };
-            let component = |at: usize| format!("{place}[({start} & {}) + {at}]", bytes / lane - 1);
-            return (0..self.kernel.lanes(transfer)).map(component).collect();
+            return vec![format!("{array}[{} >> {shift}u]", self.element(transfer, index))];
         }
         // The constant is added last, so that it can become the instruction's own offset.
         let base = if shift == 0 { first } else { format!("({first} >> {shift}u)") };
@@ -167,7 +156,13 @@ impl<'a> Storage<'a> {
     /// Where in its word a narrow transfer starts, in bits.
     fn shift(&self, transfer: &Transfer, index: &str) -> String {
         let bits = 8 * self.kernel.dtype(transfer.space).size();
-        format!("(u32({} + {}) * {bits}u % 32u)", self.first(transfer, index).1, transfer.offset)
+        format!("(u32({}) * {bits}u % 32u)", self.element(transfer, index))
+    }
+
+    /// The index of a transfer's first element from the array's start.
+    fn element(&self, transfer: &Transfer, index: &str) -> String {
+        let (_, first) = self.first(transfer, index);
+        if transfer.offset == 0 { first } else { format!("({first} + {})", transfer.offset) }
     }
 }
 

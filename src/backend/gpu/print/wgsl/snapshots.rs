@@ -1,0 +1,51 @@
+//! Holds the text of a few kernels against the files beside it, so that a change shows in review.
+//! `EINFOLD_UPDATE_SNAPSHOTS=1 cargo test snapshots` rewrites them.
+
+use smallvec::smallvec;
+
+use super::{Target, source};
+use crate::backend::gpu::{self, Limits};
+use crate::program::{Access, Epilogue, Group, Input, Place, Step};
+use crate::types::{Binary, DType, Precision, Reducer, Unary};
+
+/// A sum of products over `extents`, with the strides of each input and then of the output.
+fn step(dtype: DType, extents: &[usize], kept: usize, strides: &[&[isize]]) -> Step {
+    let access = |at: usize| Access { place: Place::Argument(at), dtype, strides: strides[at].into(), aligned: true };
+    let input = |at| Input { access: access(at), conjugate: false, unary: Unary::Identity, scale: None };
+    Step {
+        extents: extents.into(),
+        kept,
+        inputs: (0..strides.len() - 1).map(input).collect(),
+        joins: smallvec![Binary::Multiply; strides.len() - 2],
+        reducer: Reducer::Sum,
+        compute: dtype.accumulator(),
+        precision: Precision::Full,
+        epilogue: Epilogue::default(),
+        output: access(strides.len() - 1),
+    }
+}
+
+#[test]
+fn kernels_match_their_snapshots() {
+    let webgpu =
+        Limits { workgroup_memory: 16 << 10, threads: 256, wide_indices: false, narrow_stores: false, ..Limits::H100 };
+    let cases = [
+        ("map", include_str!("snapshots/map.wgsl"), step(DType::BF16, &[1001], 1, &[&[1], &[3], &[1]])),
+        ("reduce", include_str!("snapshots/reduce.wgsl"), step(DType::F32, &[500, 256], 1, &[&[256, 1], &[1, 0]])),
+        (
+            "tile",
+            include_str!("snapshots/tile.wgsl"),
+            step(DType::F32, &[200, 120, 64], 2, &[&[64, 0, 1], &[0, 1, 120], &[120, 1, 0]]),
+        ),
+    ];
+    for (family, stored, step) in cases {
+        let group = Group::single(step);
+        let candidate = gpu::candidates(&group, &webgpu, 1).into_iter().find(|candidate| candidate.family == family);
+        let text = source(&candidate.unwrap().recipe().launches[0].kernel, Target { has_int64: false, unrolls: false });
+        if std::env::var_os("EINFOLD_UPDATE_SNAPSHOTS").is_some() {
+            std::fs::write(format!("src/backend/gpu/print/wgsl/snapshots/{family}.wgsl"), text).unwrap();
+        } else {
+            assert!(text.lines().eq(stored.lines()), "{family} changed; see {}. It is now:\n{text}", file!());
+        }
+    }
+}
