@@ -95,7 +95,7 @@ fn wgpu_folds_a_long_grid() {
 fn wgpu_functions_have_the_accuracy_of_their_type() {
     use Unary::*;
     let Some(gpu) = device("wgpu") else { return };
-    let reals = [1e-9, 0.03, 0.3, 0.999, 1.0, 2.5, 11.0, 40.0, -1e-4, -0.7, -3.0, -25.0];
+    let reals = [1e-35, 1e-9, 0.03, 0.3, 0.999, 1.0, 2.5, 11.0, 40.0, -1e-4, -0.7, -3.0, -25.0];
     let table =
         [(Exp, f64::exp as fn(f64) -> f64), (Log, f64::ln), (Sin, f64::sin), (Cos, f64::cos), (Tanh, f64::tanh)];
     for (dtype, tolerance) in [(DType::F32, 4e-6), (DType::F64, 4e-15)].into_iter().filter(|x| gpu.supports(x.0)) {

@@ -70,13 +70,19 @@ const FUNCTIONS: &[(&str, &str)] = &[
   if (is_nan_$T(x) || x < 0.0) { return from_bits_$T(0x7fc00000u); }
   if (x == 0.0) { return -infinity; }
   if (x == infinity) { return x; }
-  let parts = frexp(x);
-  let doubled = parts.fract < 0.7071;
-  let fraction = select(parts.fract, 2.0 * parts.fract, doubled);
+  // naga gives `frexp` of an f64 the wrong type.
+  var fraction = select(x, x * 0x1p60, x < 1e-30);
+  var exponent = select(0, -60, x < 1e-30);
+  for (var n = select(64, 512, $N > 6); n > 0; n /= 2) {
+    let scale = ldexp($T(1), n);
+    let shift = select(select(0, -n, fraction * scale < 1.4142), n, fraction > 0.7071 * scale);
+    fraction = ldexp(fraction, -shift);
+    exponent += shift;
+  }
   let ratio = (fraction - 1.0) / (fraction + 1.0);
   var sum = $T(0);
   for (var n = $N; n >= 0; n--) { sum = fma(sum, ratio * ratio, 2.0 / $T(2 * n + 1)); }
-  return fma($T(parts.exp - i32(doubled)), $T(0.6931471805599453), sum * ratio);",
+  return fma($T(exponent), $T(0.6931471805599453), sum * ratio);",
     ),
     (
         "sine",

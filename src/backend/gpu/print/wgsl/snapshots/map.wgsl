@@ -30,10 +30,10 @@ fn map_kernel(
   let k0 = f32(0.0);
   let v5 = ((block * 256i) + thread);
   let v8 = min(v5, p0);
-  let v11 = ((g0[((o0 + v8) + 0) >> 1u] >> (u32((o0 + v8) + 0) * 16u % 32u)) & 0xffffu);
-  let v17 = ((g1[((o1 + (v8 * p1)) + 0) >> 1u] >> (u32((o1 + (v8 * p1)) + 0) * 16u % 32u)) & 0xffffu);
+  let v11 = ((g0[(o0 + v8) >> 1u] >> (u32((o0 + v8)) * 16u % 32u)) & 0xffffu);
+  let v17 = ((g1[(o1 + (v8 * p1)) >> 1u] >> (u32((o1 + (v8 * p1))) * 16u % 32u)) & 0xffffu);
   let v21 = (bitcast<f32>((v11 << 16u)) * bitcast<f32>((v17 << 16u)));
   if ((v5 <= p0)) {
-    atomicXor(&g2[((o2 + v8) + 0) >> 1u], (((atomicLoad(&g2[((o2 + v8) + 0) >> 1u]) >> (u32((o2 + v8) + 0) * 16u % 32u)) ^ to_brains_f32(v21, k0)) & 0xffffu) << (u32((o2 + v8) + 0) * 16u % 32u));
+    atomicXor(&g2[(o2 + v8) >> 1u], (((atomicLoad(&g2[(o2 + v8) >> 1u]) >> (u32((o2 + v8)) * 16u % 32u)) ^ to_brains_f32(v21, k0)) & 0xffffu) << (u32((o2 + v8)) * 16u % 32u));
   }
 }
