@@ -89,7 +89,8 @@ pub(super) fn order(
         needed = needed.min(body.as_ref().filter(|_| options.min_slices <= 1).map_or(usize::MAX, Body::peak));
         // This way does not depend on the limit until it stops, so the least that it needs can be promised.
         if place == 0 && (by_price || contenders.is_empty()) {
-            match fitter.shrink((tree, body), None)? {
+            let reorder = (free && !by_price).then(objective).transpose()?;
+            match fitter.shrink((tree, body), reorder)? {
                 Ok(fitted) => contenders.push(fitted),
                 Err(least) => needed = needed.min(least),
             }
