@@ -146,6 +146,7 @@ impl HostBuffer {
         HostBuffer { start, owner: Owner::Other(owner) }
     }
 
+    #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.start.as_ptr()
     }

@@ -62,6 +62,7 @@ pub(crate) struct Binding<'a> {
 }
 
 impl Buffer {
+    #[inline]
     pub fn memory(&self) -> Memory<'_> {
         match self {
             Buffer::Host(buffer) => Memory::Host(buffer.as_ptr()),

@@ -131,9 +131,14 @@ impl TensorDesc {
     /// Equality, but for strides that address nothing.
     #[inline]
     pub(crate) fn matches(&self, other: &TensorDesc) -> bool {
-        let same = |((m, s), (n, t)): ((usize, isize), (usize, isize))| m == n && (s == t || m == 1 || self.is_empty());
-        (self.dtype, self.conjugated, self.shape().len()) == (other.dtype, other.conjugated, other.shape().len())
-            && self.layout.axes().zip(other.layout.axes()).all(same)
+        let (shape, strides, other_shape, other_strides) =
+            (self.shape(), self.strides(), other.shape(), other.strides());
+        let same = |axis: usize| {
+            shape[axis] == other_shape[axis]
+                && (strides[axis] == other_strides[axis] || shape[axis] == 1 || shape.contains(&0))
+        };
+        (self.dtype, self.conjugated, shape.len()) == (other.dtype, other.conjugated, other_shape.len())
+            && (0..shape.len()).all(same)
     }
 
     /// Checks that kernels can write a tensor of this form.

@@ -64,11 +64,11 @@ macro_rules! floats {
         floats!(@ $entry, $single, $double, 1.0, [1: 4 3 2 1, 2: 4 2 1], [1: 4 1], [1: 2 1, 2: 2 1], [1: 2 1])
     };
     ($entry:ident, $single:ty, $double:ty, 16) => {
-        floats!(@ $entry, $single, $double, 0.5, [1: 6 4 3 2 1, 2: 6 4 2 1, 3: 4 2 1], [1: 4 2 1, 2: 4 2 1, 3: 4 3 2 1],
+        floats!(@ $entry, $single, $double, 0.5, [1: 6 4 3 2 1, 2: 6 5 4 3 2 1, 3: 4 3 2 1], [1: 4 2 1, 2: 4 2 1, 3: 4 3 2 1],
             [1: 3 2 1, 2: 3 2 1, 3: 2 1], [1: 2 1, 2: 2 1])
     };
     ($entry:ident, $single:ty, $double:ty, 32) => {
-        floats!(@ $entry, $single, $double, 0.5, [1: 6 4 2 1, 2: 6 4 2 1, 3: 6 4 2 1, 4: 6 4 2 1],
+        floats!(@ $entry, $single, $double, 0.5, [1: 6 4 3 2 1, 2: 6 4 3 2 1, 3: 6 4 3 2 1, 4: 6 4 3 2 1],
             [1: 4 2 1, 2: 4 2 1, 3: 4 3 2 1, 4: 4 2 1], [1: 3 2 1, 2: 3 2 1, 3: 3 2 1, 4: 3 2 1], [1: 2 1, 2: 2 1])
     };
     (@ $entry:ident, $single:ty, $double:ty, $cycles:literal, $real:tt, $real_other:tt, $complex:tt, $complex_other:tt) => {
@@ -145,7 +145,8 @@ pub(super) fn cover<T: Copy>(mut length: usize, sizes: impl Iterator<Item = (usi
     let mut bands = SmallVec::new();
     while let Some((size, with)) = sizes.next() {
         // Two middling tiles keep more multipliers busy than a full one and a thin one.
-        let evens = sizes.peek().is_some_and(|&(next, _)| next > 1 && length % size + size == 2 * next);
+        let left = length % size;
+        let evens = left > 0 && 2 * left < size && sizes.peek().is_some_and(|&(next, _)| size + left <= 2 * next);
         let count = (length / size).saturating_sub(usize::from(evens));
         if count > 0 {
             bands.push(Band { size, count, with });

@@ -28,7 +28,7 @@ const OWNERS: [[usize; 2]; 4] = [[A, B], [A, C], [B, C], [A, B]];
 
 /// The bytes of a box that should stay in the first cache, and of a block of them that should stay in the second.
 pub(super) const NEAR_BYTES: usize = 24 << 10;
-const BLOCK_BYTES: usize = 192 << 10;
+const BLOCK_BYTES: usize = 224 << 10;
 /// The most terms in a box whose lanes are columns.
 const DEPTH: usize = 256;
 
@@ -233,7 +233,14 @@ impl Plan {
         let orders = [BATCH, ROWS, COLUMNS, TERMS].map(|at| {
             let pair = by_size(OWNERS[at], &self.tilings[at]);
             let pair = if at == BATCH { by_size([pair[0], C], &self.tilings[at]) } else { pair };
-            if at == bundle && pair[0] != leader { [leader, pair[0]] } else { pair }
+            if at == bundle && pair[0] != leader {
+                [leader, pair[0]]
+            } else if mode == Mode::Columns && at == TERMS && nearest(&self.tilings[at], tensors[A]) == 1 {
+                // If `B` is contiguous along the terms too, it is packed anyway.
+                [A, B]
+            } else {
+                pair
+            }
         });
 
         let columns_are_dense = nearest(&self.tilings[COLUMNS], tensors[B]) == 1;
@@ -288,7 +295,7 @@ impl Plan {
                     width,
                     if width > panel { panel } else { panel.min(2 * lanes * (stacks.len() / 2).max(1)) },
                 );
-                let height = (2 * NEAR_BYTES / element / depth.max(width)).clamp(24, 192);
+                let height = ((size.min(8) * NEAR_BYTES / 2 / element).min(block) / depth.max(width)).clamp(24, 192);
                 shape(ROWS, if 2 * m <= 3 * height { m } else { height }, 12);
             }
             Mode::Batch => {
@@ -335,7 +342,7 @@ impl Plan {
                     let vectors = if self.mode == Mode::Columns && tensor == A { lanes } else { 1 };
                     let reuse = reuse[tensor] / vectors;
                     let large = step.elements(access) > NEAR_BYTES / access.dtype.size();
-                    let along_terms = run_length(&shapes[TERMS], access) * access.dtype.size() >= LINE;
+                    let along_terms = leading_run(&shapes[TERMS], access) * access.dtype.size() >= 2 * LINE;
                     // So many rows or vectors of the other input pay for a copy that is merely tidier.
                     let pays = [16, 96][tensor];
                     !step.inputs[self.inputs[tensor]].is_plain()
