@@ -79,12 +79,14 @@ impl Device {
     /// # Errors
     /// [`Error::BackendUnavailable`] if a limit is too low for the kernels; `wgpu::Limits::default()` is enough.
     pub fn from_wgpu(device: wgpu::Device, queue: wgpu::Queue) -> Result<Device> {
-        Ok(Device::new(Arc::new(Wgpu::new("wgpu (the application's)".into(), device, queue)?)))
+        let backend = Wgpu::new("wgpu (the application's)".into(), device, queue)?;
+        backend.0.expose();
+        Ok(Device::new(Arc::new(backend)))
     }
 
     /// The wgpu device and its queue, if this is a wgpu device.
     pub fn as_wgpu(&self) -> Option<(&wgpu::Device, &wgpu::Queue)> {
-        self.wgpu_context().ok().map(|context| (&context.device, &context.queue))
+        self.wgpu_context().ok().inspect(|context| context.expose()).map(|context| (&context.device, &context.queue))
     }
 
     /// Calls `work`. Whatever it runs on this device and thread is recorded into `encoder` instead of being submitted,

@@ -173,6 +173,24 @@ fn wgpu_tuning_keeps_the_answer() {
 }
 
 #[test]
+fn wgpu_runs_that_are_gathered_stay_in_order_with_uploads() {
+    let Some(gpu) = device("wgpu") else { return };
+    let (long, desc) =
+        (Tensor::zeros(&[1 << 18], DType::F32, &gpu).unwrap(), TensorDesc::new(&[2], DType::F32).unwrap());
+    let square = Einsum::parse("i,i->i").unwrap().plan(&[desc.clone(), desc], &gpu).unwrap();
+    let run = |number: u8| {
+        // The long runs keep the device busy, and each upload takes over the buffer of the one before.
+        (0..4).for_each(|_| _ = contract("i,i->i", &[&long, &long]).unwrap());
+        let x = floats(&[number.into(); 2], &gpu);
+        square.run(&[&x, &x]).unwrap()
+    };
+    let results: Vec<Tensor> = (0..12).map(run).collect();
+    for (number, result) in (0u8..).zip(results) {
+        assert_eq!(result.to_vec::<f32>().unwrap(), [f32::from(number * number); 2]);
+    }
+}
+
+#[test]
 fn auto_never_picks_a_software_adapter() {
     assert!(!Device::auto().description().contains("software"));
 }

@@ -105,7 +105,7 @@ impl Wgpu {
 /// also fills a small one.
 fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) -> Limits {
     let (multiprocessors, bandwidth, flops_32) = match info.device_type {
-        DeviceType::DiscreteGpu => (132, 2e12, 50e12),
+        DeviceType::DiscreteGpu => (132, 4e12, 66e12),
         DeviceType::Cpu => (8, 2e10, 2e11),
         _ => (32, 2e11, 5e12),
     };
@@ -119,7 +119,7 @@ fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) ->
         multiprocessors,
         bandwidth,
         flops_32,
-        flops_64: flops_32 / 4.0,
+        flops_64: flops_32 / 2.0,
         launch_seconds: 8e-6,
         wide_indices: false,
         buffers: given.max_storage_buffers_per_shader_stage as usize,
@@ -135,7 +135,7 @@ fn bounds(info: &wgpu::AdapterInfo, given: &wgpu::Limits) -> Bounds {
         binding: binding as usize / 16 * 16,
         alignment: (given.min_storage_buffer_offset_alignment as usize).max(16),
         // Desktops reset a GPU after about two seconds, and a slow one takes fifty times the modelled time.
-        seconds: if software { 1.0 } else { 0.03 },
+        seconds: if software { 1.0 } else { 0.02 },
         // Mesa's software driver silently ends a thread's loops after 65,535 turns in all.
         terms: if software { 1 << 14 } else { 1 << 30 },
     }

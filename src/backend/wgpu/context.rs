@@ -6,6 +6,7 @@ use std::thread::{self, ThreadId};
 
 use rustc_hash::FxHashMap;
 
+use super::backlog::Backlog;
 use super::cut::Bounds;
 use super::memory::{DeviceBuffer, Pool};
 use super::pipeline::Pipelines;
@@ -23,6 +24,7 @@ pub(crate) struct Context {
     pub(super) grid_side: usize,
     pub(super) uniform_alignment: usize,
     pub(super) largest_buffer: u64,
+    pub(super) backlog: Mutex<Backlog>,
     pub(super) pool: Mutex<Pool>,
     pub(super) pipelines: Pipelines,
     /// The encoder of each thread that is recording instead of submitting.
@@ -42,7 +44,7 @@ impl Context {
         limits: Limits,
         bounds: Bounds,
     ) -> Context {
-        let (pool, pipelines, recordings) = Default::default();
+        let (backlog, pool, pipelines, recordings) = Default::default();
         let given = device.limits();
         Context {
             grid_side: given.max_compute_workgroups_per_dimension as usize,
@@ -53,6 +55,7 @@ impl Context {
             capabilities,
             limits,
             bounds,
+            backlog,
             pool,
             pipelines,
             recordings,
@@ -86,17 +89,11 @@ impl Context {
         self.device.create_command_encoder(&wgpu::CommandEncoderDescriptor { label: Some("einfold") })
     }
 
-    /// Call it inside [`Context::guarded`].
-    pub(super) fn submit(&self, encoder: Option<wgpu::CommandEncoder>) -> Result<wgpu::SubmissionIndex> {
-        let submission = self.queue.submit(encoder.map(wgpu::CommandEncoder::finish));
-        submission.ok_or_else(|| self.failure("the device was lost"))
-    }
-
     pub(super) fn wait(&self, submission: wgpu::SubmissionIndex) -> Result<()> {
         let until = wgpu::PollType::Wait { submission_index: Some(submission), timeout: None };
         // wgpu reports a device that is lost during the wait only by panicking.
         match catch_unwind(AssertUnwindSafe(|| self.device.poll(until))) {
-            Ok(status) => status.map(drop).map_err(|error| self.failure(error)),
+            Ok(status) => status.map(|_| self.caught_up()).map_err(|error| self.failure(error)),
             Err(_) => Err(self.failure("the device was lost")),
         }
     }

@@ -196,9 +196,8 @@ impl Executable for Dispatches {
                 });
                 let batch;
                 (batch, rest) = rest.split_at(fitting.count().max(1));
-                let mut encoder = context.encoder();
-                self.encode(&mut encoder, batch, &uniforms);
-                context.submit(Some(encoder))?;
+                let seconds = batch.iter().map(|bound| bound.dispatch.seconds).sum();
+                context.enqueue(seconds, |encoder| self.encode(encoder, batch, &uniforms))?;
             }
             Ok(())
         })?

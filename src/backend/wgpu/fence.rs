@@ -19,9 +19,9 @@ impl Submission {
     pub fn new(context: &Arc<Context>) -> Result<Submission> {
         let done = Arc::new(AtomicBool::new(false));
         let index = context.guarded(|| {
-            let (encoder, done) = (context.encoder().finish(), Arc::clone(&done));
+            let (encoder, done) = (context.encoder(), Arc::clone(&done));
             encoder.on_submitted_work_done(move || done.store(true, Ordering::Release));
-            context.queue.submit([encoder]).ok_or_else(|| context.failure("the device was lost"))
+            context.submit(Some(encoder))
         })??;
         Ok(Submission { context: Arc::clone(context), index, done })
     }

@@ -1,6 +1,7 @@
 //! Any GPU, through wgpu: Vulkan, Metal or DX12.
 
 mod adapter;
+mod backlog;
 mod context;
 mod cut;
 mod executable;

@@ -18,6 +18,8 @@ const WORD: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
 
 pub(super) fn upload(context: &Arc<Context>, bytes: &[u8]) -> Result<DeviceBuffer> {
     let buffer = DeviceBuffer::lease(context, bytes.len())?;
+    // A write goes ahead of the next submission, whose work may still use the buffer's old contents.
+    context.guarded(|| context.flush())??;
     let (words, tail) = bytes.split_at(bytes.len() / WORD * WORD);
     for (number, part) in words.chunks(STAGE).enumerate() {
         if number > 0 {
