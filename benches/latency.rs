@@ -1,4 +1,4 @@
-//! The time of one call on tiny operands: `cargo bench --bench latency`.
+//! The time of one call on tiny operands: `cargo bench --bench latency [-- DEVICE]`.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -9,7 +9,9 @@ use einfold::{DType, Device, Einsum, Error, Operand, Tensor, contract};
 fn nanoseconds(mut call: impl FnMut() -> Result<(), Error>) -> Result<f64, Error> {
     const CALLS: u32 = 1000;
     let mut times = Vec::new();
-    for _ in 0..201 {
+    let begun = Instant::now();
+    // A GPU's calls are slower, and get fewer batches.
+    while times.len() < 201 && (times.len() < 11 || begun.elapsed().as_millis() < 200) {
         let start = Instant::now();
         (0..CALLS).try_for_each(|_| call())?;
         times.push(start.elapsed().as_secs_f64() * 1e9 / f64::from(CALLS));
@@ -19,11 +21,12 @@ fn nanoseconds(mut call: impl FnMut() -> Result<(), Error>) -> Result<f64, Error
 }
 
 fn main() -> Result<(), Error> {
-    let device = Device::cpu();
+    let named = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+    let device: Device = named.as_deref().unwrap_or("cpu").parse()?;
     println!("{}", device.description());
     println!("{:14}{:>7}{:>6}{:>14}{:>14}", "expression", "shape", "dtype", "run_into, ns", "contract, ns");
     for (expression, n) in
-        [("ij,jk->ik", 4), ("ij,jk->ik", 3), ("ij,jk->ik", 16), ("ij,kj->ik", 4), ("ij,jk,kl->il", 4)]
+        [("ij,jk->ik", 4), ("ij,jk->ik", 3), ("ij,jk->ik", 8), ("ij,jk->ik", 16), ("ij,kj->ik", 4), ("ij,jk,kl->il", 4)]
     {
         for dtype in [DType::F32, DType::F64] {
             let matrices = expression.split(',').map(|_| Tensor::zeros(&[n, n], dtype, &device));

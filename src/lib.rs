@@ -42,8 +42,6 @@ mod spec;
 mod syntax;
 mod types;
 
-#[cfg(feature = "cuda")]
-pub use api::CudaFence;
 #[cfg(feature = "cudarc-0-19")]
 pub use api::{CudarcView, CudarcViewMut};
 pub use api::{Device, Einsum, Operand, Output, Plan, ResultLayout, Tensor, View, ViewMut, contract, contract_into};

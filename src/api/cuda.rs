@@ -1,14 +1,11 @@
 //! Sharing streams and memory with other CUDA code.
 
 use std::any::Any;
-use std::fmt;
 use std::path::PathBuf;
-use std::pin::Pin;
-use std::task::{Context, Poll};
 
 use super::{Device, Tensor, View, ViewMut};
 use crate::backend::Memory;
-use crate::backend::cuda::{self, Cuda, Fence};
+use crate::backend::cuda::{self, Cuda};
 use crate::error::{Error, Result};
 use crate::spec::{TensorDesc, Window};
 
@@ -43,62 +40,11 @@ impl Device {
         self.as_cuda().map(Cuda::stream)
     }
 
-    /// The point after all the work that is queued on a CUDA device now.
-    ///
-    /// ```no_run
-    /// # async fn example(a: einfold::Tensor) -> einfold::Result<()> {
-    /// let squared = einfold::contract("ij,jk->ik", &[&a, &a])?;
-    /// squared.device().cuda_fence()?.await?;
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Errors
-    /// [`Error::DeviceMismatch`] if this is no CUDA device, and [`Error::Launch`].
-    pub fn cuda_fence(&self) -> Result<CudaFence> {
-        self.as_cuda()?.fence().map(CudaFence)
-    }
-
     pub(super) fn as_cuda(&self) -> Result<&Cuda> {
         let backend: &dyn Any = self.backend().as_ref();
         backend
             .downcast_ref()
             .ok_or_else(|| Error::DeviceMismatch { expected: "cuda".into(), actual: self.to_string() })
-    }
-}
-
-/// A point in a CUDA device's queue. As a future it works with any executor; its waker runs on a thread of the driver's.
-#[must_use = "a fence does nothing until it is polled or awaited"]
-pub struct CudaFence(Fence);
-
-impl CudaFence {
-    /// Whether the work before the fence has finished. It does not wait.
-    ///
-    /// # Errors
-    /// [`Error::Launch`] if some of it failed.
-    pub fn is_reached(&self) -> Result<bool> {
-        self.0.poll(None).transpose().map(|reached| reached.is_some())
-    }
-
-    /// Waits for the work before the fence, and for none that was queued after it.
-    ///
-    /// # Errors
-    /// [`Error::Launch`] if some of it failed.
-    pub fn wait(&self) -> Result<()> {
-        self.0.wait()
-    }
-}
-
-impl Future for CudaFence {
-    type Output = Result<()>;
-
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.0.poll(Some(context.waker())).map_or(Poll::Pending, Poll::Ready)
-    }
-}
-
-impl fmt::Debug for CudaFence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CudaFence").field("reached", &self.is_reached()).finish()
     }
 }
 

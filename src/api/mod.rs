@@ -30,8 +30,6 @@ mod view;
 mod wgpu;
 
 pub use contract::{contract, contract_into};
-#[cfg(feature = "cuda")]
-pub use cuda::CudaFence;
 #[cfg(feature = "cudarc-0-19")]
 pub use cudarc::{CudarcView, CudarcViewMut};
 pub use device::Device;

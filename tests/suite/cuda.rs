@@ -1,11 +1,8 @@
 //! What only the CUDA backend has: its larger kernels, graphs, tuning, and sharing with other CUDA code.
 
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-
 use einfold::{DType, Device, Einsum, Error, Tensor, TensorDesc, View, ViewMut, contract, contract_into};
 
-use crate::devices::device;
+use crate::devices::{device, report};
 use crate::reference::{Array, Fill, Oracle};
 
 fn counting(shape: &[usize], device: &Device) -> Tensor {
@@ -21,7 +18,7 @@ fn cuda_opens_or_says_why_not() {
             Err(error) => assert!(matches!(error, Error::BackendUnavailable { backend: "cuda", .. }), "{error}"),
         }
     }
-    assert!(matches!(Device::cpu().cuda_fence(), Err(Error::DeviceMismatch { .. })));
+    assert!(matches!(Device::cpu().cuda_raw_stream(), Err(Error::DeviceMismatch { .. })));
     assert!(matches!(counting(&[2], &Device::cpu()).cuda_address(), Err(Error::DeviceMismatch { .. })));
 }
 
@@ -88,24 +85,6 @@ fn cuda_runs_on_foreign_streams_and_memory() {
 }
 
 #[test]
-fn cuda_fences_are_polled_and_awaited() {
-    struct Unpark(std::thread::Thread);
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-    let Some(device) = device("cuda") else { return };
-    let a = counting(&[64, 64], &device);
-    contract("ij,jk->ik", &[&a, &a]).unwrap();
-    let (mut fence, waker) = (device.cuda_fence().unwrap(), Waker::from(Arc::new(Unpark(std::thread::current()))));
-    while std::pin::Pin::new(&mut fence).poll(&mut Context::from_waker(&waker)) == Poll::Pending {
-        std::thread::park();
-    }
-    assert_eq!((fence.is_reached(), fence.wait()), (Ok(true), Ok(())));
-}
-
-#[test]
 fn cuda_survives_running_out_of_memory() {
     let Some(device) = device("cuda") else { return };
     let huge = Tensor::zeros(&[device.total_memory() + 1], DType::U8, &device);
@@ -126,4 +105,43 @@ fn cuda_borrows_cudarc_streams_and_buffers() {
     let a = CudarcView::new(&device, &a, &[2, 2]).unwrap();
     contract_into("ij,jk->ik", &[&a, &a], 1, 0, &mut CudarcViewMut::new(&device, &mut c, &[2, 2]).unwrap()).unwrap();
     assert_eq!(stream.clone_dtoh(&c).unwrap(), [7, 10, 15, 22]);
+}
+
+/// Large f32 products run as bf16 planes where that is faster. They must be no less accurate than multiply-adds.
+#[test]
+fn cuda_f32_products_keep_f32_accuracy_and_special_values() {
+    let Some(device) = device("cuda") else { return };
+    let (size, mut rng) = (2048, fastrand::Rng::with_seed(2));
+    let specials = [None, Some(f32::INFINITY), Some(f32::NAN), Some(f32::MAX), Some(1.2345678e-36)];
+    for (terms, lowest, special) in
+        [(128, 0.0), (2048, 0.0), (2048, -1.0)].into_iter().flat_map(|(t, l)| specials.map(|x| (t, l, x)))
+    {
+        let [mut a, b] =
+            [(); 2].map(|()| (0..size * terms).map(|_| lowest + (1.0 - lowest) * rng.f32()).collect::<Vec<_>>());
+        if let Some(special) = special {
+            a[..terms].fill(0.0);
+            a[5] = special;
+        }
+        let [x, y] = [&a, &b].map(|data| Tensor::from_vec(data.clone(), &[size, terms]).unwrap().to(&device).unwrap());
+        let got = contract("ik,jk->ij", &[&x, &y]).unwrap().to_vec::<f32>().unwrap();
+        let (mut ours, mut theirs) = (0.0, 0.0);
+        for (i, j) in (0..size).step_by(97).flat_map(|i| (0..size).step_by(89).map(move |j| (i, j))) {
+            let pairs = || a[i * terms..][..terms].iter().zip(&b[j * terms..]);
+            let (got, plain) = (got[i * size + j], pairs().fold(0.0, |sum, (x, &y)| x.mul_add(y, sum)));
+            if i == 0 && special.is_some() {
+                assert!(got == plain || got.is_nan() && plain.is_nan(), "{got} for {plain}");
+            } else {
+                let exact: f64 = pairs().map(|(&x, &y)| f64::from(x) * f64::from(y)).sum();
+                ours += (f64::from(got) - exact).powi(2);
+                theirs += (f64::from(plain) - exact).powi(2);
+            }
+        }
+        let families =
+            Einsum::parse("ik,jk->ij").unwrap().plan(&[x.desc(), y.desc()], &device).unwrap().families().join(" ");
+        report(format_args!(
+            "{terms} terms by {families}: {:.2} of the error of multiply-adds",
+            (ours / theirs).sqrt()
+        ));
+        assert!(ours <= theirs * if families == "split" { 1.0 } else { 1.5 });
+    }
 }

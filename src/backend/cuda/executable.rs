@@ -18,7 +18,7 @@ use super::tune;
 use crate::backend::gpu::{self, Source};
 use crate::backend::{Binding, CompileOptions, Executable, Memory};
 use crate::error::{Error, Result};
-use crate::program::{Group, Place, Program, Rows};
+use crate::program::{Estimate, Group, Place, Program, Rows};
 use crate::types::Scalar;
 
 /// The words of the longest argument list that needs no allocation.
@@ -41,12 +41,13 @@ pub(crate) fn prepare(card: &'static Card, routes: &[Route]) -> Vec<Result<Optio
     let _entered = card.context.enter();
     let mut command = |operation: Operation| match operation {
         Operation::Library(gemm) => {
-            let matmul = card.library().and_then(|library| Matmul::new(library, gemm));
+            let matmul = card.library().and_then(|library| Matmul::new(library, *gemm));
             Ok(matmul.map(|matmul| Command::Library(Box::new(matmul))))
         }
         Operation::Kernel(launch) => Ok(functions.next().transpose()?.map(|function| {
-            let as_structure = matches!(launch.code, Code::Tile(_));
-            let blocks = if as_structure { launch.blocks.min(function.resident_blocks) } else { launch.blocks };
+            let (as_structure, is_tile) =
+                (!matches!(launch.code, Code::Portable(_)), matches!(launch.code, Code::Tile(_)));
+            let blocks = if is_tile { launch.blocks.min(function.resident_blocks) } else { launch.blocks };
             Command::Kernel { function, blocks: blocks as u32, arguments: launch.arguments, as_structure }
         })),
     };
@@ -80,11 +81,25 @@ impl Command {
                 let mut pointers = SmallVec::<[*mut c_void; WORDS]>::new();
                 pointers.extend((0..count).map(|word| first.wrapping_add(word).cast()));
                 let Function { handle, threads, shared_bytes, .. } = &**function;
-                let (pointers, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
-                // SAFETY: the words are the kernel's arguments, and the driver copies them before it returns.
-                let status = unsafe {
-                    sys::cuLaunchKernel(handle.0, *blocks, 1, 1, *threads, 1, 1, *shared_bytes, stream, pointers, extra)
+                // SAFETY: zero is a valid value of every field.
+                let mut early: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+                early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+                early.value.programmaticStreamSerializationAllowed = 1;
+                let launch = sys::CUlaunchConfig {
+                    gridDimX: *blocks,
+                    gridDimY: 1,
+                    gridDimZ: 1,
+                    blockDimX: *threads,
+                    blockDimY: 1,
+                    blockDimZ: 1,
+                    sharedMemBytes: *shared_bytes,
+                    hStream: stream,
+                    attrs: &mut early,
+                    numAttrs: function.starts_early.into(),
                 };
+                // SAFETY: the words are the kernel's arguments, and the driver copies them before it returns.
+                let status =
+                    unsafe { sys::cuLaunchKernelEx(&launch, handle.0, pointers.as_mut_ptr(), ptr::null_mut()) };
                 card.context.check(function.name, status)
             }
             Command::Library(matmul) => {
@@ -154,9 +169,10 @@ impl Compiled {
     pub fn new(queue: &Arc<Queue>, program: &Program, options: CompileOptions) -> Result<Compiled> {
         let (card, allowed) = (queue.card, program.workspace());
         let declined = || Error::Compilation { kernel: "of a step".into(), log: "no kernel family can run it".into() };
-        let choose = |(group, estimate): (&Group, &crate::program::Estimate)| {
+        let choose = |(group, estimate): (&Group, &Estimate)| {
             let tuned = options.tune.then(|| tune::fastest(queue, group, allowed)).flatten();
-            tuned.or_else(|| card.route(group, estimate.workspace)).ok_or_else(declined)
+            let modelled = || card.route(group, estimate.workspace).map(|route| card.model.settled(route));
+            tuned.or_else(modelled).ok_or_else(declined)
         };
         let mut routes = program.groups.iter().zip(&program.estimates).map(choose).collect::<Result<Vec<Route>>>()?;
         let mut commands = Vec::new();

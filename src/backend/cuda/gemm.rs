@@ -85,9 +85,9 @@ impl Matrix {
         stored(down, across, false).filter(|_| !conjugate).or_else(|| stored(across, down, true))
     }
 
-    /// The bytes to which every column is aligned.
+    /// The bytes to which both ends of every column are aligned.
     fn column_alignment(&self) -> usize {
-        1 << (self.alignment | (self.pitch * self.dtype.size())).trailing_zeros()
+        1 << (self.alignment | ((self.pitch | self.rows) * self.dtype.size())).trailing_zeros()
     }
 }
 
@@ -123,7 +123,7 @@ impl Gemm {
         };
         // With too few tiles to fill the card, the library splits the sum and needs room for the parts.
         let parts = (2 * hardware.multiprocessors / gemm.tiles()).min(step.terms() / 512);
-        if parts > 1 {
+        if parts > 1 && !(step.compute.is_complex() && 4 * gemm.tiles() >= hardware.multiprocessors) {
             gemm.workspace = (parts * step.outputs() * step.compute.size()).next_multiple_of(256);
         }
         (like_output && step.epilogue.unary == Unary::Identity && gemm.batch <= u16::MAX.into()).then_some(gemm)
@@ -139,24 +139,30 @@ impl Gemm {
         let peak = peak(self.a.dtype, self.tf32, hardware);
         let rate = match alignment {
             16 => peak,
-            _ if !tensor_cores => peak * 0.85,
-            4 | 8 => peak * 0.35,
+            _ if !tensor_cores => peak * 0.72,
+            4 | 8 => peak * 0.33,
             _ => peak * 0.17,
         };
         let covered = |extent: usize| extent.next_multiple_of(if extent > 32 { 64 } else { 32 }) as f64 / extent as f64;
-        let waves = self.tiles() as f64 / hardware.multiprocessors as f64;
-        let filled = if self.workspace > 0 { 0.75 } else { (waves / (waves + 0.4)).max((waves * 3.0).min(0.7)) };
-        let depth = 1.0 + if tensor_cores { 96.0 } else { 24.0 } / step.terms() as f64;
+        // Complex products use tiles of a quarter the size.
+        let tiles = self.tiles() as f64 * if self.compute.is_complex() { 4.0 } else { 1.0 };
+        let waves = tiles / hardware.multiprocessors as f64;
+        let filled = match self.workspace {
+            0 => (waves / (waves + 0.2)).max((waves * 3.0).min(0.7)),
+            _ if tensor_cores => 0.75,
+            _ => (waves * 2.0).clamp(0.35, 0.9),
+        };
+        let depth = 1.0 + if tensor_cores { 96.0 } else { 32.0 } / step.terms() as f64;
         let products = step.flops() * covered(self.d.rows) * covered(self.d.columns) * depth / rate / filled;
-        let memory = step.bytes() / hardware.bandwidth / if alignment == 16 { 0.9 } else { 0.6 };
-        (products.powi(3) + memory.powi(3)).cbrt() + LAUNCH_SECONDS * if self.workspace > 0 { 3.0 } else { 2.0 }
+        let memory = step.bytes() / hardware.bandwidth / if alignment == 16 { 0.88 } else { 0.55 };
+        (products.powi(4) + memory.powi(4)).powf(0.25) + LAUNCH_SECONDS * if self.workspace > 0 { 3.0 } else { 2.0 }
     }
 }
 
 /// The operations a second of a large product through the library.
 pub(crate) fn peak(dtype: DType, tf32: bool, hardware: &Hardware) -> f64 {
     let each_cycle = match dtype.real() {
-        DType::F64 => hardware.double_rate() * 1.05,
+        DType::F64 => hardware.double_rate() * if dtype.is_complex() { 1.14 } else { 1.0 },
         DType::F32 if tf32 => hardware.half_rate() * 0.4,
         DType::F32 => hardware.single_rate() * 0.88,
         _ => hardware.half_rate() * 0.85,

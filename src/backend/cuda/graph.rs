@@ -104,12 +104,8 @@ impl Graphs {
         if entry.visits == 2 {
             entry.graph = Graph::record(queue, &queue_all);
         }
-        match &entry.graph {
-            // SAFETY: the graph holds the very launches that `queue_all` would make.
-            Some(graph) => {
-                graph.context.check("a graph", unsafe { sys::cuGraphLaunch(graph.handle.0, queue.stream()) })
-            }
-            None => queue_all(queue.stream()),
-        }
+        let Some(graph) = &entry.graph else { return queue_all(queue.stream()) };
+        // SAFETY: the graph holds the very launches that `queue_all` would make.
+        graph.context.check("a graph", unsafe { sys::cuGraphLaunch(graph.handle.0, queue.stream()) })
     }
 }

@@ -25,9 +25,15 @@ impl Hardware {
     pub fn half_rate(&self) -> f64 {
         match self.arch {
             80 | 87 => 1024.0,
-            90..120 => 2048.0,
+            90 => 2048.0,
+            100..120 => 4096.0,
             _ => 512.0,
         }
+    }
+
+    /// The same through `mma`, which from Hopper on no longer reaches the peak.
+    pub fn mma_rate(&self) -> f64 {
+        self.half_rate().min(1280.0)
     }
 
     /// The same for f32 on the ordinary cores.

@@ -28,6 +28,8 @@ pub(crate) struct Function {
     pub shared_bytes: u32,
     /// How many of its blocks the card runs at once.
     pub resident_blocks: usize,
+    /// Whether it waits for the kernel before it by itself, so that its launch may overlap that kernel.
+    pub starts_early: bool,
 }
 
 impl Function {
@@ -41,7 +43,8 @@ impl Function {
         check(unsafe { sys::cuModuleLoadData(&mut module, image.as_ptr().cast()) })?;
         let (name, threads, shared_bytes) = (code.name(), code.threads() as u32, code.shared_bytes() as u32);
         let (module, handle) = (Handle(module), Handle(ptr::null_mut()));
-        let mut function = Function { context, module, handle, name, threads, shared_bytes, resident_blocks: 0 };
+        let mut function =
+            Function { context, module, handle, name, threads, shared_bytes, resident_blocks: 0, starts_early: false };
         let name = CString::new(name).unwrap_or_default();
         // SAFETY: the module is loaded, and each call writes only through the pointer that it is given.
         unsafe {
@@ -52,6 +55,11 @@ impl Function {
             let shared_bytes = shared_bytes as usize;
             check(sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, handle, threads as i32, shared_bytes))?;
         }
+        let mut compiled_for = 0;
+        let version = CUfunction_attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION;
+        // SAFETY: as above.
+        check(unsafe { sys::cuFuncGetAttribute(&mut compiled_for, version, function.handle.0) })?;
+        function.starts_early = !matches!(code, Code::Portable(_)) && compiled_for >= 90;
         function.resident_blocks = blocks.max(1) as usize * context.hardware.multiprocessors;
         Ok(function)
     }

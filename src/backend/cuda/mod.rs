@@ -32,7 +32,7 @@ use crate::program::{CostModel, Estimate, Group, Program, Rows};
 use card::Card;
 use executable::Compiled;
 pub(crate) use executable::address;
-pub(crate) use fence::Fence;
+use fence::Fence;
 pub(crate) use libraries::add_folder as add_library_folder;
 use queue::{DeviceBuffer, Owner, Queue};
 
@@ -75,10 +75,6 @@ impl Cuda {
     #[cfg(feature = "cudarc-0-19")]
     pub fn stream_owner(&self) -> Option<&Owner> {
         self.queue.owner.as_ref()
-    }
-
-    pub fn fence(&self) -> Result<Fence> {
-        Fence::new(&self.queue)
     }
 
     fn new(queue: Queue) -> Cuda {

@@ -28,6 +28,8 @@ pub(crate) enum Code {
     Portable(Box<Kernel>),
     /// It takes its arguments as one structure, and any number of blocks does all the work.
     Tile(Box<tile::Spec>),
+    /// It takes its arguments as one structure too.
+    Planes,
 }
 
 impl Code {
@@ -35,6 +37,7 @@ impl Code {
         match self {
             Code::Portable(kernel) => kernel.name,
             Code::Tile(_) => tile::ENTRY,
+            Code::Planes => tile::planes::ENTRY,
         }
     }
 
@@ -42,6 +45,7 @@ impl Code {
         match self {
             Code::Portable(kernel) => print::cuda::source(kernel),
             Code::Tile(spec) => tile::source(spec),
+            Code::Planes => tile::planes::source(),
         }
     }
 
@@ -49,6 +53,7 @@ impl Code {
         match self {
             Code::Portable(kernel) => kernel.threads,
             Code::Tile(spec) => spec.threads(),
+            Code::Planes => tile::planes::THREADS,
         }
     }
 
@@ -56,6 +61,7 @@ impl Code {
         match self {
             Code::Portable(kernel) => print::cuda::shared_bytes(kernel),
             Code::Tile(spec) => spec.shared_bytes(),
+            Code::Planes => 0,
         }
     }
 
@@ -82,5 +88,5 @@ pub(crate) struct KernelLaunch {
 #[derive(Clone, Debug)]
 pub(crate) enum Operation {
     Kernel(KernelLaunch),
-    Library(Gemm),
+    Library(Box<Gemm>),
 }

@@ -117,8 +117,12 @@ pub(crate) fn pack(step: &Step, packed: [bool; 3]) -> Option<Packed> {
 }
 
 /// `step` as a product that writes `parts` dense partial sums from byte `offset` of the workspace on, and the step
-/// that adds them in a fixed order.
-pub(crate) fn split(step: &Step, parts: usize, offset: usize) -> (Step, Step) {
+/// that adds them in a fixed order; with one part, only `step` itself. Last comes the end of the workspace.
+pub(crate) fn split(step: &Step, parts: usize, offset: usize) -> Option<(Step, Option<Step>, usize)> {
+    if parts == 1 {
+        return Some((step.clone(), None, offset));
+    }
+    let bytes = step.outputs().checked_mul(parts * step.compute.size()).filter(|&bytes| bytes < 1 << 48)?;
     let mut strides: Strides = smallvec![0; step.extents.len()];
     let mut next = 1;
     for axis in (0..step.kept).rev() {
@@ -132,5 +136,5 @@ pub(crate) fn split(step: &Step, parts: usize, offset: usize) -> (Step, Step) {
     let mut total = Step { inputs: smallvec![plain(partial, false)], joins: SmallVec::new(), ..step.clone() };
     total.extents[step.kept..].fill(1);
     total.extents[step.kept] = parts;
-    (product, total.canonical(0))
+    Some((product, Some(total.canonical(0)), offset + bytes.next_multiple_of(256)))
 }

@@ -8,9 +8,11 @@ use super::gemm::{self, Gemm};
 use super::hardware::{Hardware, LAUNCH_SECONDS};
 use super::operation::{Argument, Code, KernelLaunch, Operation, workspace};
 use super::pack::{self, Packed};
+use super::tile::planes::{Gate, Planes};
 use super::{lock, tile};
 use crate::backend::gpu::{self, Limits, Source};
 use crate::program::{Access, Estimate, Group, Place, Role, Step};
+use crate::types::DType;
 
 /// Steps that the portable families finish sooner than this are not worth the library's start-up.
 const LIBRARY_SECONDS: f64 = 12e-6;
@@ -27,7 +29,8 @@ pub(crate) enum Part {
         rank: usize,
         offset: usize,
     },
-    Tile(Box<Step>, tile::Choice),
+    Tile(Box<Step>, tile::Choice, Option<Gate>),
+    Planes(KernelLaunch),
     Library(Gemm),
 }
 
@@ -50,6 +53,7 @@ pub(crate) struct Model {
     pub limits: Limits,
     /// The best tiling for steps without their places, and whether the sum may be split.
     tilings: Mutex<FxHashMap<(Step, bool), Option<tile::Choice>>>,
+    habits: Mutex<tile::Habits>,
 }
 
 impl Model {
@@ -69,7 +73,7 @@ impl Model {
             narrow_stores: true,
             caps_registers: true,
         };
-        Model { hardware, limits, tilings: Mutex::default() }
+        Model { hardware, limits, tilings: Mutex::default(), habits: Mutex::default() }
     }
 
     /// The route with the lowest modelled time. Only a portable one may need more workspace than is allowed.
@@ -117,7 +121,7 @@ impl Model {
         for mask in 0..if math.is_some() || library { 8 } else { 0 } {
             let chosen = [mask & 1 != 0, mask & 2 != 0, mask & 4 != 0];
             let copies: f64 = (0..3).filter(|&t| chosen[t]).map(|t| 2.0 * times[t] + LAUNCH_SECONDS).sum();
-            if copies + floor >= bound(routes) {
+            if copies + floor + LAUNCH_SECONDS / 2.0 >= bound(routes) {
                 continue;
             }
             let Some(packed) = pack::pack(step, chosen).filter(|packed| packed.bytes <= allowance.workspace) else {
@@ -133,7 +137,7 @@ impl Model {
                 gemm.workspace_offset = packed.bytes;
                 let seconds = gemm.seconds(&packed.product, hardware);
                 let estimate = Estimate { family: "library", seconds, workspace: packed.bytes + gemm.workspace };
-                add(self.around(&packed, estimate, Part::Library(gemm), None), routes);
+                add(self.around(&packed, estimate, [Part::Library(gemm)], None), routes);
             }
             let Some(math) = math.filter(|_| !chosen[2] || interleaved) else { continue };
             for may_split in [true, false] {
@@ -143,6 +147,14 @@ impl Model {
                 }
                 if routes.len() > before {
                     break;
+                }
+            }
+            let six_products = 6.0 * step.flops() / gemm::peak(DType::BF16, false, hardware);
+            if let Some(planes) = Planes::new(&packed.product, packed.bytes, hardware)
+                && copies + planes.seconds + six_products.max(floor) < bound(routes)
+            {
+                for choice in self.tilings(&planes.product(&packed.product), tile::Math::Planes, true, breadth) {
+                    add(self.planar(&packed, &planes, choice), routes);
                 }
             }
         }
@@ -168,19 +180,33 @@ impl Model {
     }
 
     pub fn tiled(&self, packed: &Packed, choice: tile::Choice) -> Option<Route> {
-        let step = &packed.product;
-        let mut estimate = Estimate { family: "tile", seconds: choice.seconds, workspace: packed.bytes };
-        if choice.splits == 1 {
-            return self.around(packed, estimate, Part::Tile(Box::new(step.clone()), choice), None);
-        }
-        let bytes = step.outputs().checked_mul(choice.splits * step.compute.size()).filter(|&bytes| bytes < 1 << 48)?;
-        estimate.workspace += bytes.next_multiple_of(256);
-        let (product, total) = pack::split(step, choice.splits, packed.bytes);
-        self.around(packed, estimate, Part::Tile(Box::new(product), choice), Some(total))
+        let (product, total, workspace) = pack::split(&packed.product, choice.splits, packed.bytes)?;
+        let estimate = Estimate { family: "tensor", seconds: choice.seconds, workspace };
+        self.around(packed, estimate, [Part::Tile(Box::new(product), choice, None)], total)
+    }
+
+    /// The route that multiplies `planes` by `choice`, or the inputs themselves if they have unusual numbers.
+    pub fn planar(&self, packed: &Packed, planes: &Planes, choice: tile::Choice) -> Option<Route> {
+        let exact = self.tilings(&packed.product, tile::Math::Double, true, 1).pop()?;
+        let exact = tile::resplit(&packed.product, exact, choice.splits, &self.hardware)?;
+        let (product, total, workspace) = pack::split(&packed.product, choice.splits, planes.end)?;
+        let gated = |step: Step, choice, unusual| {
+            Part::Tile(Box::new(step), choice, Some(Gate { flags: planes.flags, unusual }))
+        };
+        let products = [gated(planes.product(&product), choice, false), gated(product, exact, true)];
+        let estimate =
+            Estimate { family: "split", seconds: planes.seconds + choice.seconds + LAUNCH_SECONDS, workspace };
+        self.around(packed, estimate, planes.launches.clone().map(Part::Planes).into_iter().chain(products), total)
     }
 
     /// The route that runs `core`, and then `total`, between the copies of `packed`.
-    pub fn around(&self, packed: &Packed, mut estimate: Estimate, core: Part, total: Option<Step>) -> Option<Route> {
+    pub fn around(
+        &self,
+        packed: &Packed,
+        mut estimate: Estimate,
+        core: impl IntoIterator<Item = Part>,
+        total: Option<Step>,
+    ) -> Option<Route> {
         let (mut parts, offset) = (Vec::new(), estimate.workspace);
         for step in packed.before.iter().cloned().chain(total).chain(packed.after.clone()) {
             let group = Box::new(Group::single(step));
@@ -189,8 +215,18 @@ impl Model {
             estimate.workspace = estimate.workspace.max(offset + part.workspace);
             parts.push(Part::Portable { group, each: 1, rank: 0, offset });
         }
-        parts.insert(packed.before.len(), core);
+        parts.splice(packed.before.len()..packed.before.len(), core);
         Some(Route { estimate, parts })
+    }
+
+    /// `route` as it is about to be compiled: perhaps with tilings that earlier steps of its kind had.
+    pub fn settled(&self, mut route: Route) -> Route {
+        for part in &mut route.parts {
+            if let Part::Tile(step, choice, _) = part {
+                *choice = lock(&self.habits).settle(step, *choice, &self.hardware);
+            }
+        }
+        route
     }
 
     /// Builds the kernels of a route that this model made.
@@ -198,9 +234,10 @@ impl Model {
         let mut operations = Vec::new();
         for part in &route.parts {
             match part {
-                Part::Library(gemm) => operations.push(Operation::Library(gemm.clone())),
-                Part::Tile(step, choice) => {
-                    operations.push(Operation::Kernel(tile::launch(step, choice, &self.hardware)?))
+                Part::Library(gemm) => operations.push(Operation::Library(Box::new(gemm.clone()))),
+                Part::Planes(launch) => operations.push(Operation::Kernel(launch.clone())),
+                Part::Tile(step, choice, gate) => {
+                    operations.push(Operation::Kernel(tile::launch(step, choice, *gate, &self.hardware)?))
                 }
                 Part::Portable { group, each, rank, offset } => {
                     let recipe = gpu::candidates(group, &self.limits, *each).into_iter().nth(*rank)?.recipe();

@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use fastrand::Rng;
+use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
 use super::executable::prepare;
@@ -11,6 +12,8 @@ use super::nvrtc::Compiler;
 use super::operation::{Code, Operation, workspace_offset};
 use super::queue::{DeviceBuffer, Queue};
 use super::route::{Allowance, Model, Part, Route};
+use super::tile::Math;
+use super::tile::planes::Planes;
 use super::{Arc, Card, gemm, pack, tile};
 use crate::program::{Access, Epilogue, Estimate, Group, Input, Place, Step};
 use crate::types::DType::{self, *};
@@ -58,7 +61,7 @@ fn step(expression: &str, extents: &[(char, usize)], dtype: DType) -> Step {
 
 /// A product of at most `most` terms in all, with any axis order, gaps, reversals, conjugates and an epilogue.
 pub(super) fn random_product(rng: &mut Rng, most: usize) -> Step {
-    let dtype = rng.choice([F16, BF16, BF16, F32, F64, C64, C128]).unwrap();
+    let dtype = rng.choice([F16, BF16, BF16, F32, F32, F64, C64, C128]).unwrap();
     // Each axis is named by the tensor that lacks it; 3 stands for none.
     let counts = [(3, rng.usize(0..2)), (1, rng.usize(1..4)), (0, rng.usize(1..3)), (2, rng.usize(1..3))];
     let axes: Vec<usize> = counts.iter().flat_map(|&(lacking, count)| std::iter::repeat_n(lacking, count)).collect();
@@ -103,6 +106,14 @@ pub(super) fn random_product(rng: &mut Rng, most: usize) -> Step {
 fn random_tile_route(model: &Model, step: &Step, rng: &mut Rng) -> Option<Route> {
     let packed = pack::pack(step, [(); 3].map(|()| rng.u8(..5) == 0))?;
     let math = tile::math(&packed.product, &model.hardware)?;
+    if let Some(planes) = Planes::new(&packed.product, packed.bytes, &model.hardware).filter(|_| rng.u8(..3) > 0) {
+        let product = planes.product(&packed.product);
+        return model.planar(
+            &packed,
+            &planes,
+            tile::tests::random_choice(&product, Math::Planes, &model.hardware, rng),
+        );
+    }
     model.tiled(&packed, tile::tests::random_choice(&packed.product, math, &model.hardware, rng))
 }
 
@@ -112,7 +123,7 @@ fn library_route(model: &Model, step: &Step) -> Option<Route> {
         let packed = pack::pack(step, [1, 2, 4].map(|bit| mask & bit != 0))?;
         let gemm = gemm::Gemm { workspace_offset: packed.bytes, ..gemm::Gemm::new(&packed.product, &model.hardware)? };
         let estimate = Estimate { family: "library", seconds: 0.0, workspace: packed.bytes + gemm.workspace };
-        model.around(&packed, estimate, Part::Library(gemm), None)
+        model.around(&packed, estimate, [Part::Library(gemm)], None)
     })
 }
 
@@ -156,6 +167,7 @@ fn a_sample_of_every_family_compiles_for_every_architecture() {
     }
     assert!(names.len() >= 4 && names.contains(&(tile::ENTRY, true)), "{names:?}");
     let broken = compiler.compile("broken", "void f() { missing(); }", "sm_80").unwrap_err();
+    assert!(compiler.compile("next", &Code::Planes.source(), "sm_90").is_ok());
     assert!(matches!(&broken, crate::Error::Compilation { log, .. } if log.contains("missing")), "{broken}");
 }
 
@@ -163,15 +175,15 @@ fn a_sample_of_every_family_compiles_for_every_architecture() {
 fn drifting_extents_reuse_kernels() {
     let (model, mut rng) = (Model::new(Hardware::example(90)), Rng::with_seed(2));
     let mut kernels = [(); 2].map(|()| FxHashSet::default());
-    for _ in 0..300 {
-        let [q, k, a, b, c] = [(); 5].map(|()| rng.usize(512..2048));
+    for _ in 0..400 {
+        let [q, k, a, b, c] = [(); 5].map(|()| rng.usize(256..2048));
         let scores = step("bqhd,bkhd->bhqk", &[('b', 8), ('h', 16), ('d', 64), ('q', q), ('k', k)], BF16);
         let transfer = step("ab,asc->bsc", &[('a', a), ('b', b), ('c', c), ('s', 4)], C128);
         for (kernels, step) in kernels.iter_mut().zip([scores, transfer]) {
-            kernels.extend(codes(&model, &best(&model, step)));
+            kernels.extend(codes(&model, &model.settled(best(&model, step))));
         }
     }
-    assert!(kernels.iter().all(|kernels| kernels.len() <= 12), "{:?}", kernels.map(|kernels| kernels.len()));
+    assert!(kernels.iter().all(|kernels| kernels.len() <= 20), "{:?}", kernels.map(|kernels| kernels.len()));
 }
 
 #[test]
@@ -180,11 +192,11 @@ fn the_model_picks_the_family_that_suits() {
     let square = step("ij,jk->ik", &[('i', 4096), ('j', 4096), ('k', 4096)], BF16);
     assert!(matches!(best(&model, square.clone()).parts[..], [Part::Library(_)]));
     let alone = model.best(&Group::single(square), Allowance { library: false, ..PLENTY }).unwrap();
-    assert_eq!(alone.estimate.family, "tile");
+    assert_eq!(alone.estimate.family, "tensor");
     let skinny = step("adb,cd->cba", &[('a', 400), ('b', 400), ('c', 24), ('d', 400)], F16);
     assert!(matches!(best(&model, skinny).parts[..], [Part::Tile(..)]));
     let long = best(&model, step("ik,jk->ij", &[('i', 64), ('j', 64), ('k', 20_000_000)], BF16));
-    assert!(matches!(&long.parts[..], [Part::Tile(_, choice), Part::Portable { .. }] if choice.splits >= 300));
+    assert!(matches!(&long.parts[..], [Part::Tile(_, choice, _), Part::Portable { .. }] if choice.splits >= 300));
 }
 
 /// The lowest offset of a tensor in a step, as a distance before its origin, and the highest.
@@ -204,7 +216,8 @@ fn routes_stay_inside_the_workspace_that_they_declare() {
             for part in &route.parts {
                 let step = match part {
                     Part::Portable { group, .. } => &group.steps[0],
-                    Part::Tile(step, _) => step,
+                    Part::Tile(step, ..) => step,
+                    Part::Planes(_) => continue,
                     Part::Library(gemm) => {
                         assert!(gemm.workspace_offset + gemm.workspace <= declared);
                         continue;
@@ -292,9 +305,10 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
         Ok(card) => card,
         Err(error) => return skip("cuda", error),
     };
-    let (queue, mut rng) = (Arc::new(Queue::new(card).unwrap()), Rng::with_seed(4));
-    let _entered = card.context.enter();
-    for _ in 0..std::env::var("EINFOLD_TEST_CASES").map_or(30, |count| count.parse().unwrap()) {
+    let cases: u64 = std::env::var("EINFOLD_TEST_CASES").map_or(48, |count| count.parse().unwrap());
+    (0..cases).into_par_iter().for_each(|seed| {
+        let (queue, mut rng) = (Arc::new(Queue::new(card).unwrap()), Rng::with_seed(seed));
+        let _entered = card.context.enter();
         let step = random_product(&mut rng, 1 << 21);
         let mut routes: Vec<Route> = (0..4).filter_map(|_| random_tile_route(&card.model, &step, &mut rng)).collect();
         routes.extend(library_route(&card.model, &step));
@@ -329,5 +343,5 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
             }
             assert!(got == expected, "{step:?} by {route:?}");
         }
-    }
+    });
 }

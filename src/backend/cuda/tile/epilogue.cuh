@@ -34,6 +34,7 @@ DEVICE void store(const Parameters& p, const Corner& tile, Sums& sums) {
         if (PARTS == 2) IM(i) += y;
     })
 #if STAGED
+    if (DEFERS) __syncthreads();
     FOR(g, EACH_G) FOR(m, EACH_M) FOR(half, 2) {
         unsigned matrix = WARP_G + g * WARPS_G, down = m * WARPS_M * 16 + half * 8;
         int line = opaque(C_START + staged_g(matrix) + STAGED_M(row, down));
@@ -42,12 +43,12 @@ DEVICE void store(const Parameters& p, const Corner& tile, Sums& sums) {
 #if PAIRED
             if (column + n * 8 < SIZE_N) put((C*)(shared + line + STAGED_N(column, n * 8)), RE(0), IM(0), RE(1), IM(1));
 #else
-            FOR(i, 2) if (column + n * 8 + i < SIZE_N) put((C*)(shared + line + STAGED_N(column, n * 8 + i)), RE(i), IM(i));
+            FOR(i, 2) if (column + n * 8 + i < SIZE_N)
+                put((C*)(shared + line + STAGED_N(column, n * 8 + i)), RE(i), IM(i));
 #endif
         }
     }
-    __syncthreads();
-    drain(p, tile);
+    if (!DEFERS) __syncthreads(), drain(p, tile, 0, BATCHES);
 #elif PAIRED
     EACH_PAIR(if (spots[0].inside) put(p.c + (tile.c + spots[0].c), RE(0), IM(0), RE(1), IM(1));)
 #else

@@ -12,6 +12,14 @@ DEVICE int opaque(int value) {
     return value;
 }
 
+// A kernel may start before the one ahead of it has ended. It must touch no device memory until this returns.
+DEVICE void await_previous() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Starts a copy of the first `valid` of BYTES bytes into shared memory. The others become zero.
 template <int BYTES> DEVICE void copy_part(int to, const void* from, int valid) {
 #if __CUDA_ARCH__ >= 800

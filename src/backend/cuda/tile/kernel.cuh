@@ -1,6 +1,12 @@
 // The part of a tile kernel that is the same for every step: the products, and the pipeline that feeds them.
 
-#if MATH == WARPGROUP
+// `multiply` adds one step's products to the sums, and calls `meanwhile` once the first of them are under way.
+
+// Runs the statements for each sum in `sums`. `AT` finds the same one in any `Sums`.
+#define EACH_SUM(...) FOR(part, PARTS) FOR(g, EACH_G) FOR(m, EACH_M) FOR(n, EACH_N) FOR(i, 4) { __VA_ARGS__; }
+#define AT [part][g][m][n][i]
+
+#if MATH == WARPGROUP || MATH == PLANES
 
 // Describes the part of a swizzled matrix that starts at row or column `outer` and at term `k`.
 template <bool K_MINOR, int ROWS> DEVICE unsigned long long describe(int matrix, int outer, int k) {
@@ -10,20 +16,45 @@ template <bool K_MINOR, int ROWS> DEVICE unsigned long long describe(int matrix,
     return (start >> 4 & 0x3fff) | panel << 16 | eight_rows << 32 | 1ull << 62;
 }
 
-DEVICE void multiply(Sums& sums, int a, int b) {
+// Starts the products of 16 terms, from term `a_k` of one operand and `b_k` of the other.
+template <int ADD> DEVICE void start_products(Sums& sums, int a, int a_k, int b, int b_k) {
+    FOR(m, EACH_M)
+        wgmma<ADD>(sums[0][0][m], describe<A_K_MINOR, A_ROWS>(a, (m * WARPS_M + WARP_M / 4 * 4) * 16, a_k),
+                   describe<B_K_MINOR, B_ROWS>(b, 0, b_k));
+}
+
+#endif
+
+#if MATH == WARPGROUP
+
+template <class Action> DEVICE void multiply(Sums& sums, int a, int b, Action meanwhile) {
     begin_products();
-#pragma unroll
-    for (int k = 0; k < DEPTH; k += 16)
-#pragma unroll
-        for (int m = 0; m < EACH_M; m++)
-            wgmma(sums[0][0][m], describe<A_K_MINOR, A_ROWS>(a, (m * WARPS_M + WARP_M / 4 * 4) * 16, k),
-                  describe<B_K_MINOR, B_ROWS>(b, 0, k));
+    FOR(k, DEPTH / 16) start_products<1>(sums, a, k * 16, b, k * 16);
     commit_products();
+    meanwhile();
+    await_products<STAGES - 1 - AHEAD>();
+}
+
+#elif MATH == PLANES
+
+template <class Action> DEVICE void multiply(Sums& sums, int a, int b, Action meanwhile) {
+    const int plane = DEPTH / 3;
+    Sums step;
+    begin_products();
+    FOR(size, 3) FOR(left, 3 - size) FOR(k, plane / 16) {
+        int a_k = left * plane + k * 16, b_k = (2 - size - left) * plane + k * 16;
+        if (size + left + k == 0) start_products<0>(step, a, a_k, b, b_k);
+        else start_products<1>(step, a, a_k, b, b_k);
+    }
+    commit_products();
+    meanwhile();
+    await_products<0>();
+    EACH_SUM(pin(step AT); sums AT += step AT)
 }
 
 #elif MATH == HALF
 
-DEVICE void multiply(Sums& sums, int a, int b) {
+template <class Action> DEVICE void multiply(Sums& sums, int a, int b, Action meanwhile) {
     int row = LANE % 8, low = LANE / 8 % 2 * 8, high = LANE / 16 * 8;
     a += WARP_G * A_G + (WARP_M * 16 + low) * A_OUTER + high * A_K + row * (A_K_MINOR ? A_OUTER : A_K);
     b += WARP_G * B_G + WARP_N * EACH_N * 8 * B_OUTER + low * B_K + row * (B_K_MINOR ? B_OUTER : B_K);
@@ -45,6 +76,7 @@ DEVICE void multiply(Sums& sums, int a, int b) {
             for (int m = 0; m < EACH_M; m++)
 #pragma unroll
                 for (int n = 0; n < EACH_N; n++) MMA_HALF(sums[0][g][m][n], left[m], right + 2 * n);
+            if (g + k == 0) meanwhile();
         }
 }
 
@@ -58,7 +90,7 @@ typedef unsigned Factor;
 DEVICE Factor factor(float value) { return round_tf32(value); }
 #endif
 
-DEVICE void multiply(Sums& sums, int a, int b) {
+template <class Action> DEVICE void multiply(Sums& sums, int a, int b, Action meanwhile) {
     a += WARP_G * A_G + (WARP_M * 16 + LANE / 4) * A_OUTER + LANE % 4 * A_K;
     b += WARP_G * B_G + (WARP_N * EACH_N * 8 + LANE / 4) * B_OUTER + LANE % 4 * B_K;
 #pragma unroll
@@ -96,6 +128,7 @@ DEVICE void multiply(Sums& sums, int a, int b) {
                     mma(sums[PARTS - 1][g][m][n], left[1], right[n][0]);
                 }
             }
+            if (g + k == 0) meanwhile();
         }
 }
 
@@ -129,16 +162,10 @@ DEVICE void fetch_next(const Parameters& p, Cursor& cursor, Held& held) {
     commit_copies();
 }
 
-#define EACH_SUM(sum, action)                                                                                   \
-    _Pragma("unroll") for (int i = 0; i < PARTS * EACH_G * EACH_M * EACH_N * 4; i++) {                          \
-        int m = i / 4 / EACH_N;                                                                                 \
-        Real& sum = sums[m / EACH_M / EACH_G][m / EACH_M % EACH_G][m % EACH_M][i / 4 % EACH_N][i % 4];          \
-        action;                                                                                                 \
-    }
-
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) einfold_tile(const Parameters p) {
     if (PADDED_DEPTH) {
         // No copy ever writes the terms that round the depth up.
+#pragma unroll 1
         for (int at = threadIdx.x * 16; at < C_START; at += THREADS * 16) *(uint4*)(shared + at) = uint4{};
         __syncthreads();
     }
@@ -147,11 +174,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) einfold_tile(const
     cursor.item = blockIdx.x;
     cursor.stage = 0;
     begin_item(p, cursor);
-    if (A_RESIDENT || B_RESIDENT) {
+    await_previous();
+    if (FLAGS > 0) {
+        unsigned unusual = 0;
+        for (int at = threadIdx.x; at < FLAGS; at += THREADS) unusual |= p.unusual[at];
+        if ((__syncthreads_or(unusual) != 0) != FOR_UNUSUAL) return;
+    }
+#pragma unroll 1
+    for (unsigned step = 0; step < (A_RESIDENT || B_RESIDENT ? p.steps : 0); step++) {
         Corner corner = cursor.tile;
-        locate_step(p, 0, corner);
-        if (A_RESIDENT) fetch_a(p, corner, A_START, held), deposit_a(p, A_START, held);
-        if (B_RESIDENT) fetch_b(p, corner, B_START, held), deposit_b(p, B_START, held);
+        locate_step(p, step, corner);
+        int a = A_START + step * A_BYTES, b = B_START + step * B_BYTES;
+        if (A_RESIDENT) fetch_a(p, corner, a, held), deposit_a(p, a, held);
+        if (B_RESIDENT) fetch_b(p, corner, b, held), deposit_b(p, b, held);
     }
 #pragma unroll 1
     for (int ahead = 0; ahead < AHEAD; ahead++) fetch_next(p, cursor, held);
@@ -160,33 +195,45 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) einfold_tile(const
 #pragma unroll 1
     for (unsigned item = blockIdx.x; item < p.items; item += gridDim.x) {
         Corner tile;
-        unsigned steps = ONE_STEP ? 1 : min(p.steps_each, p.steps - locate_tile(p, item, tile) * p.steps_each);
+        unsigned step = ONE_STEP ? 0 : locate_tile(p, item, tile) * p.steps_each;
+        unsigned end = ONE_STEP ? 1 : min(step + p.steps_each, p.steps);
+#if DEFERS
+        // The results of the tile before leave during this one's steps, some batches in each.
+        unsigned drained = item == blockIdx.x ? BATCHES : 0, quota = (BATCHES - 1) / (end - step) + 1;
+#endif
         Sums sums;
-        EACH_SUM(sum, sum = 0)
+        EACH_SUM(sums AT = 0)
 #pragma unroll 1
         do {
-            int a = A_START + (A_RESIDENT ? 0 : stage * A_BYTES), b = B_START + (B_RESIDENT ? 0 : stage * B_BYTES);
+            int a = A_START + (A_RESIDENT ? step : stage) * A_BYTES, b = B_START + (B_RESIDENT ? step : stage) * B_BYTES;
             stage = stage + 1 == STAGES ? 0 : stage + 1;
             if (!A_RESIDENT) deposit_a(p, a, held);
             if (!B_RESIDENT) deposit_b(p, b, held);
             await_copies<AHEAD - 1>();
-#if MATH == WARPGROUP
+#if MATH == WARPGROUP || MATH == PLANES
             publish_shared();
-            __syncthreads();
-            multiply(sums, a, b);
-            fetch_next(p, cursor, held);
-            await_products<STAGES - 1 - AHEAD>();
-#else
-            __syncthreads();
-            fetch_next(p, cursor, held);
-            multiply(sums, a, b);
 #endif
-        } while (--steps);
+            __syncthreads();
+            if (!FETCHES_LATE) fetch_next(p, cursor, held);
+            multiply(sums, a, b, [&] {
+                if (FETCHES_LATE) fetch_next(p, cursor, held);
+#if DEFERS
+                if (drained < BATCHES) {
+                    locate_tile(p, opaque(item - gridDim.x), tile);
+                    drain(p, tile, drained, drained + quota);
+                }
+                drained += quota;
+#endif
+            });
+        } while (++step < end);
 #if MATH == WARPGROUP
         await_products<0>();
-        EACH_SUM(sum, pin(sum))
+        EACH_SUM(pin(sums AT))
 #endif
         locate_tile(p, opaque(item), tile);
         store(p, tile, sums);
+#if DEFERS
+        if (item + gridDim.x >= p.items) __syncthreads(), drain(p, tile, 0, BATCHES);
+#endif
     }
 }

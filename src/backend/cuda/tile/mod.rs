@@ -3,6 +3,8 @@
 //! A tile is a box over several axes. Blocks stay resident and take tile after tile; asynchronous copies run ahead
 //! of the products, across tiles too; and results leave from registers or through shared memory.
 
+mod habits;
+pub(crate) mod planes;
 mod price;
 mod problem;
 mod search;
@@ -14,6 +16,7 @@ pub(super) mod tests;
 mod tiling;
 mod walk;
 
+pub(crate) use habits::Habits;
 pub(crate) use problem::{Math, math};
 pub(crate) use search::{Choice, search};
 pub(crate) use source::{ENTRY, source};
@@ -22,13 +25,14 @@ pub(crate) use spec::Spec;
 use super::hardware::Hardware;
 use super::operation::{Argument, Code, KernelLaunch};
 use crate::program::Step;
+use planes::Gate;
 use problem::Problem;
 use tiling::Tiling;
 
 /// The launch for a choice. With a split sum, the output of `step` is the first of the dense parts.
 ///
 /// `None` if the choice was made for another step and does not fit this one.
-pub(crate) fn launch(step: &Step, choice: &Choice, hardware: &Hardware) -> Option<KernelLaunch> {
+pub(crate) fn launch(step: &Step, choice: &Choice, gate: Option<Gate>, hardware: &Hardware) -> Option<KernelLaunch> {
     let problem = Problem::new(step, choice.math, choice.knobs.swapped);
     let tiling = Tiling::new(&problem, &choice.knobs, hardware)?;
     let items = tiling.count(&problem, false) * choice.splits;
@@ -36,8 +40,19 @@ pub(crate) fn launch(step: &Step, choice: &Choice, hardware: &Hardware) -> Optio
     spec.wide |= step.outputs().saturating_mul(choice.splits) >= 1 << 30 && spec.split;
     let [a, b] = [problem.swapped, !problem.swapped].map(|second| &step.inputs[usize::from(second)].access);
     let d = step.epilogue.addend.as_ref().map_or(&step.output, |addend| &addend.access);
-    let pointers = [a, b, &step.output, d].map(|access| Argument::Pointer(access.place));
+    spec.gate = gate.map(|gate| gate.unusual);
+    let pointers =
+        [a.place, b.place, step.output.place, d.place, gate.map_or(a.place, |gate| gate.flags)].map(Argument::Pointer);
     let values = spec.parameters(step, &problem, choice.splits).into_iter().map(Argument::Value);
     let arguments = pointers.into_iter().chain(values).collect();
     Some(KernelLaunch { code: Code::Tile(Box::new(spec)), blocks: items, arguments })
+}
+
+/// `choice` with its sum in exactly `splits` parts, if none of them is then empty.
+pub(crate) fn resplit(step: &Step, choice: Choice, splits: usize, hardware: &Hardware) -> Option<Choice> {
+    let problem = Problem::new(step, choice.math, choice.knobs.swapped);
+    let tiling = Tiling::new(&problem, &choice.knobs, hardware)?;
+    let (tiles, steps) = (tiling.count(&problem, false), tiling.count(&problem, true));
+    (steps.div_ceil(steps.div_ceil(splits)) == splits && tiles * splits < 1 << 30)
+        .then_some(Choice { splits, ..choice })
 }

@@ -4,6 +4,8 @@ struct Parameters {
     const B* b;
     C* c;
     const D* d;
+    // The flags that a kernel with a gate looks at.
+    const unsigned* unusual;
     double alpha[2], beta[2];
     // The elements from one part of a split sum to the next.
     long long outputs;

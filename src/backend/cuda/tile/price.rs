@@ -3,7 +3,8 @@
 use super::problem::{A, B, C, Math, Problem};
 use super::tiling::{G, K, M, N, Tiling};
 use super::walk::Walk;
-use crate::backend::cuda::hardware::{Hardware, LAUNCH_SECONDS};
+use crate::backend::cuda::hardware::Hardware;
+use crate::program::Role;
 use crate::types::DType;
 
 /// Sums in f32 are split into parts of at most this many terms, which keeps long ones accurate.
@@ -36,9 +37,12 @@ impl Traffic {
         };
         let apart = problem.axes.iter().map(|axis| axis.strides[tensor].unsigned_abs() * size);
         let alignment =
-            1 << apart.filter(|&bytes| bytes >= whole).fold(run, |bits, bytes| bits | bytes).trailing_zeros();
-        let touched =
-            |unit: usize| (elements * size) as f64 * (run + unit - unit.min(alignment)) as f64 / (run * unit) as f64;
+            1 << apart.filter(|&bytes| bytes >= whole).fold(run | 32, |bits, bytes| bits | bytes).trailing_zeros();
+        let touched = |unit: usize| {
+            (elements * size) as f64
+                * (run + unit - if alignment == 32 { unit.min(1 << run.trailing_zeros()) } else { alignment }) as f64
+                / (run * unit) as f64
+        };
         Traffic { sectors: touched(32), lines: touched(128), instructions: instructions as f64, run: whole as f64 }
     }
 }
@@ -52,86 +56,230 @@ pub(super) fn splits(problem: &Problem, tiling: &Tiling, hardware: &Hardware, ma
     (steps.max(tiles.saturating_mul(splits)) < 1 << 30 && (may_split || splits == 1)).then_some(splits)
 }
 
-/// The quantities that a tiling's time is made of. The first ones are for the busiest multiprocessor.
-pub(super) fn loads(problem: &Problem, tiling: &Tiling, hardware: &Hardware, splits: usize) -> Vec<f64> {
-    let all_items = tiling.count(problem, false) * splits;
-    let items = all_items.div_ceil(hardware.multiprocessors) as f64;
-    let steps = items * tiling.count(problem, true).div_ceil(splits) as f64;
-    let blocks = (tiling.blocks as f64).min(items);
-    let warps = (tiling.threads() / 32) as f64;
-    let traffic = [A, B, C].map(|tensor| Traffic::new(problem, tiling, tensor));
-    let sizes = [A, B, C].map(|tensor| problem.tensors[tensor].dtype.size() as f64);
-    let times = [A, B].map(|tensor| if tiling.operands[tensor].resident { blocks } else { steps });
-    let fetched = |of: &dyn Fn(usize) -> f64| times[A] * of(A) + times[B] * of(B);
-
-    let [g, m, n, k] = [G, M, N, K].map(|role| tiling.padded(role) as f64);
-    let rate = match tiling.math {
-        Math::Half | Math::Warpgroup => hardware.half_rate(),
-        Math::Tf32 => hardware.half_rate() / 2.0,
-        Math::Double => hardware.double_rate(),
-    };
-    let products = steps * g * m * n * k * if problem.compute.is_complex() { 4.0 } else { 1.0 } / rate;
-    let factors = match tiling.math {
-        Math::Warpgroup => [m * k, n * k * m / 64.0],
-        _ => [g * m * k * tiling.warps[N] as f64, g * n * k * tiling.warps[M] as f64],
-    };
-    let widened = |tensor: usize| {
-        let dtype = problem.tensors[tensor].dtype;
-        if tiling.math == Math::Double && dtype.real() != DType::F64 { sizes[tensor] / 4.0 } else { 0.0 }
-    };
-    let held = fetched(&|t| if tiling.operands[t].held { tiling.elements(t) as f64 / 32.0 } else { 0.0 });
-    let scattered = fetched(&|t| {
-        let misplaced =
-            problem.unit_axis(t).is_some_and(|axis| tiling.weights[axis] > 1 || problem.axes[axis].role as usize == G);
-        if misplaced { tiling.elements(t) as f64 / 32.0 } else { 0.0 }
-    });
-    let staged = if tiling.staged { items * g * m * n / if tiling.paired { 64.0 } else { 32.0 } } else { 0.0 };
-
-    // Operands that do not fit in the cache are read again for each wave of tiles.
-    let bytes = [A, B, C].map(|tensor| problem.tensors[tensor].bytes);
-    let smaller = bytes[A].min(bytes[B]) / problem.size(crate::program::Role::Batch) as f64 / splits as f64;
-    let waves = items / blocks;
-    let again = if smaller > hardware.cache_bytes as f64 / 3.0 { smaller * (waves - 1.0) } else { 0.0 };
-    let per_byte = hardware.clock / hardware.bandwidth;
-    let partials = if splits > 1 { splits as f64 * bytes[C] / sizes[C] * problem.compute.size() as f64 } else { 0.0 };
-    vec![
-        products,
-        steps * (factors[A] * sizes[A] + factors[B] * sizes[B]) / 128.0,
-        (steps * (factors[A] * widened(A) + factors[B] * widened(B)) + items * g * m * n * widened(C)) / 16.0,
-        fetched(&|t| traffic[t].sectors),
-        fetched(&|t| traffic[t].lines),
-        fetched(&|t| traffic[t].instructions),
-        held,
-        scattered,
-        items * traffic[C].sectors,
-        items * traffic[C].lines,
-        items * traffic[C].instructions,
-        staged,
-        steps * warps,
-        items * warps,
-        (bytes[A] + bytes[B] + again) * per_byte,
-        bytes[C] * per_byte,
-        (bytes[A] / traffic[A].run + bytes[B] / traffic[B].run) * per_byte,
-        bytes[C] / traffic[C].run * per_byte,
-        steps / blocks / tiling.ahead() as f64,
-        waves,
-        blocks,
-        warps,
-        partials * per_byte,
-    ]
+/// What a tiling asks of the card. All but the cycles of device memory are for the busiest multiprocessor.
+#[derive(Clone, Copy, PartialEq)]
+enum Load {
+    /// Cycles of the tensor cores at their peak, for each kind of `Math`.
+    Half,
+    Warpgroup,
+    Planes,
+    Tf32,
+    Double,
+    /// Cycles of shared memory in which factors are read.
+    Factors,
+    /// Cycles in which numbers are converted to or from f64.
+    Conversions,
+    ReadSectors,
+    ReadLines,
+    /// Lines that narrow copies bring through the first-level cache, over the kibibytes that shared memory leaves it.
+    CachedLines,
+    Reads,
+    /// Stores of single elements to shared memory, and copies that scatter there.
+    Held,
+    Scattered,
+    WriteSectors,
+    /// Those sectors that are written only in part.
+    PartialSectors,
+    /// The same for stores that bypass shared memory.
+    DirectPartialSectors,
+    /// Those sectors that leave while the block multiplies nothing.
+    IdleSectors,
+    WriteLines,
+    Writes,
+    /// Stores that bypass shared memory, and stores to it.
+    Direct,
+    Staged,
+    /// Steps and items, counting each warp's.
+    Steps,
+    Items,
+    /// Cycles of device memory at its peak, and the same over the bytes in a run.
+    ReadMemory,
+    WriteMemory,
+    ReadRuns,
+    WriteRuns,
+    /// Cycles of device memory for lines that tiles share, times the part of the cache that the tiles in flight fill.
+    ReadEvictions,
+    WriteEvictions,
+    /// Copies that a multiprocessor waits for one after another.
+    Waits,
+    HeldWaits,
 }
+
+use Load::*;
+
+const LOADS: usize = Load::HeldWaits as usize + 1;
+
+struct Demand {
+    loads: [f64; LOADS],
+    /// The blocks that share a multiprocessor, and the warps in each.
+    blocks: f64,
+    warps: f64,
+    /// The items that each block takes.
+    waves: f64,
+}
+
+impl Demand {
+    fn new(problem: &Problem, tiling: &Tiling, hardware: &Hardware, splits: usize) -> Demand {
+        let items = (tiling.count(problem, false) * splits).div_ceil(hardware.multiprocessors) as f64;
+        let steps = items * tiling.count(problem, true).div_ceil(splits) as f64;
+        let (blocks, warps) = ((tiling.blocks as f64).min(items), (tiling.threads() / 32) as f64);
+        let traffic = [A, B, C].map(|tensor| Traffic::new(problem, tiling, tensor));
+        let sizes = [A, B, C].map(|tensor| problem.tensors[tensor].dtype.size() as f64);
+        let times =
+            tiling.operands.map(|operand| if operand.resident { blocks * operand.stages as f64 } else { steps });
+        let fetched = |of: &dyn Fn(usize) -> f64| times[A] * of(A) + times[B] * of(B);
+        let singly = |tensor: usize, is: bool| if is { tiling.elements(tensor) as f64 / 32.0 } else { 0.0 };
+        let misplaced = |axis: usize| tiling.weights[axis] > 1 || problem.axes[axis].role == Role::Batch;
+
+        let [g, m, n, k] = [G, M, N, K].map(|role| tiling.padded(role) as f64);
+        let (kind, rate) = match tiling.math {
+            Math::Half => (Load::Half, hardware.mma_rate()),
+            Math::Warpgroup => (Load::Warpgroup, hardware.half_rate()),
+            Math::Planes => (Load::Planes, hardware.half_rate() / 2.0),
+            Math::Tf32 => (Load::Tf32, hardware.mma_rate() / 2.0),
+            Math::Double => (Load::Double, hardware.double_rate()),
+        };
+        let factors = match tiling.math {
+            Math::Warpgroup => [m * k, n * k * m / 64.0],
+            Math::Planes => [2.0 * m * k, 2.0 * n * k * m / 64.0],
+            _ => [g * m * k * tiling.warps[N] as f64, g * n * k * tiling.warps[M] as f64],
+        };
+        let widened = |tensor: usize| {
+            let is_narrow = problem.tensors[tensor].dtype.real() != DType::F64;
+            if tiling.math == Math::Double && is_narrow { sizes[tensor] / 4.0 / 16.0 } else { 0.0 }
+        };
+        // An operand that does not fit in the cache is read again for each wave of tiles.
+        let bytes = [A, B, C].map(|tensor| problem.tensors[tensor].bytes);
+        let smaller = bytes[A].min(bytes[B]) / problem.size(Role::Batch) as f64 / splits as f64;
+        let waves = items / blocks;
+        let again = if smaller > hardware.cache_bytes as f64 / 3.0 { smaller * (waves - 1.0) } else { 0.0 };
+        let written =
+            if splits > 1 { (splits * problem.compute.size()) as f64 * bytes[C] / sizes[C] } else { bytes[C] };
+        let per_byte = hardware.clock / hardware.bandwidth;
+        let stores = items * g * m * n / if tiling.paired { 64.0 } else { 32.0 };
+        let waits = if tiling.holds() { Load::HeldWaits } else { Load::Waits };
+
+        // A line with runs of several tiles is only moved once if it stays in the cache until they have all come.
+        let shared = |tensor: usize| (1.0 - traffic[tensor].run / 128.0).max(0.0);
+        let largest = usize::from(bytes[B] > bytes[A]);
+        let lines = traffic[largest].lines * (steps / items).min(8.0) + traffic[C].lines;
+        let crowding =
+            (lines * 128.0 * blocks * hardware.multiprocessors as f64 / hardware.cache_bytes as f64).min(3.0);
+
+        let is_narrow = |tensor: usize| tiling.operands[tensor].vector as f64 * sizes[tensor] < 16.0;
+        let taken = tiling.blocks * (tiling.operand_bytes() + tiling.staging_bytes(problem));
+        let spare = 28.0 + (hardware.shared_bytes.saturating_sub(taken) >> 15 << 5) as f64;
+        let partial = if tiling.staged { Load::PartialSectors } else { Load::DirectPartialSectors };
+
+        let mut loads = [0.0; LOADS];
+        for (load, amount) in [
+            (kind, steps * g * m * n * k * if problem.compute.is_complex() { 4.0 } else { 1.0 } / rate),
+            (Load::Factors, steps * (factors[A] * sizes[A] + factors[B] * sizes[B]) / 128.0),
+            (
+                Load::Conversions,
+                steps * (factors[A] * widened(A) + factors[B] * widened(B)) + items * g * m * n * widened(C),
+            ),
+            (Load::ReadSectors, fetched(&|t| traffic[t].sectors)),
+            (Load::ReadLines, fetched(&|t| traffic[t].lines)),
+            (Load::CachedLines, fetched(&|t| if is_narrow(t) { traffic[t].lines } else { 0.0 }) / spare),
+            (Load::Reads, fetched(&|t| traffic[t].instructions)),
+            (Load::Held, fetched(&|t| singly(t, tiling.operands[t].held))),
+            (Load::Scattered, fetched(&|t| singly(t, problem.unit_axis(t).is_some_and(misplaced)))),
+            (Load::WriteSectors, items * traffic[C].sectors),
+            (partial, items * (traffic[C].sectors - tiling.elements(C) as f64 * sizes[C] / 32.0)),
+            (Load::IdleSectors, if tiling.defers { 0.0 } else { items * traffic[C].sectors }),
+            (Load::WriteLines, items * traffic[C].lines),
+            (Load::Writes, items * traffic[C].instructions),
+            (if tiling.staged { Load::Staged } else { Load::Direct }, stores),
+            (Load::Steps, steps * warps),
+            (Load::Items, items * warps),
+            (Load::ReadMemory, (bytes[A] + bytes[B] + again) * per_byte),
+            (Load::WriteMemory, written * per_byte),
+            (Load::ReadRuns, (bytes[A] / traffic[A].run + bytes[B] / traffic[B].run) * per_byte),
+            (Load::WriteRuns, written / traffic[C].run * per_byte),
+            (Load::ReadEvictions, (bytes[A] * shared(A) + bytes[B] * shared(B)) * per_byte * crowding),
+            (Load::WriteEvictions, written * shared(C) * per_byte * crowding),
+            (waits, steps / blocks / tiling.ahead() as f64),
+        ] {
+            loads[load as usize] = amount.max(0.0);
+        }
+        Demand { loads, blocks, warps, waves }
+    }
+
+    fn cycles(&self, prices: &[(Load, f64)]) -> f64 {
+        prices.iter().map(|&(load, price)| self.loads[load as usize] * price).sum()
+    }
+}
+
+// The cycles that each load takes of each resource, fitted to timings of thousands of tilings on an H100.
+const TENSOR_CORES: &[(Load, f64)] = &[(Half, 1.59), (Warpgroup, 1.09), (Planes, 1.36), (Double, 1.11), (Tf32, 1.59)];
+const SHARED_MEMORY: &[(Load, f64)] = &[
+    (Factors, 0.958),
+    (ReadSectors, 0.129),
+    (ReadLines, 0.389),
+    (Reads, 2.96),
+    (Held, 1.84),
+    (Scattered, 7.86),
+    (WriteLines, 1.19),
+    (Writes, 0.445),
+    (Staged, 1.99),
+    (Conversions, 0.159),
+];
+const CACHE: &[(Load, f64)] = &[
+    (ReadSectors, 0.205),
+    (ReadLines, 1.28),
+    (WriteSectors, 0.952),
+    (PartialSectors, 7.06),
+    (DirectPartialSectors, 4.39),
+    (WriteLines, 0.407),
+];
+const MEMORY: &[(Load, f64)] = &[
+    (ReadMemory, 1.05),
+    (WriteMemory, 1.1),
+    (ReadRuns, 4.68),
+    (WriteRuns, 8.47),
+    (ReadEvictions, 0.0646),
+    (WriteEvictions, 0.641),
+];
+const BLOCK: &[(Load, f64)] = &[
+    (Half, 0.842),
+    (Warpgroup, 0.0766),
+    (Planes, 0.329),
+    (Double, 0.769),
+    (Factors, 0.039),
+    (ReadSectors, 0.0384),
+    (ReadLines, 0.909),
+    (Scattered, 1.18),
+    (WriteSectors, 0.0933),
+    (IdleSectors, 0.175),
+    (WriteLines, 0.166),
+    (Staged, 1.52),
+    (WriteMemory, 0.0657),
+    (ReadMemory, 0.0286),
+    (Conversions, 0.0889),
+    (Tf32, 0.842),
+];
+const WARP: &[(Load, f64)] = &[
+    (Steps, 126.0),
+    (Items, 42.5),
+    (Reads, 7.61),
+    (Held, 6.24),
+    (Writes, 1.65),
+    (Direct, 2.37),
+    (Staged, 1.46),
+    (Factors, 0.227),
+];
+const LATENCY: &[(Load, f64)] = &[(CachedLines, 73.5), (Waits, 1470.0), (HeldWaits, 1020.0)];
+const TAIL: f64 = 0.004;
+const START_SECONDS: f64 = 2.9e-6;
 
 /// The modelled time, with the launch but with no second pass.
 pub(super) fn seconds(problem: &Problem, tiling: &Tiling, hardware: &Hardware, splits: usize) -> f64 {
-    let x = loads(problem, tiling, hardware, splits);
-    let products = x[0] * if matches!(tiling.math, Math::Half | Math::Tf32) { 1.55 } else { 1.05 };
-    let shared = x[1] + x[4] + x[3] / 4.0 + x[6] + 3.0 * x[7] + x[9] + 2.0 * x[11];
-    let issue = 2.0 * x[5] + x[6] + 2.0 * x[10] + x[11] + 10.0 * x[12] + 20.0 * x[13] + x[2];
-    let cache = 0.9 * x[3] + 1.3 * x[8] + 0.5 * x[4] + 0.5 * x[9];
-    let memory = x[14] + x[15] + 16.0 * x[16] + 24.0 * x[17];
-    let waiting = 1000.0 * x[18];
-    let power = if x[20] > 1.0 { 4.0 } else { 2.5 };
-    let overlapped = [products, shared, issue, cache, memory, waiting].map(|x: f64| x.powf(power));
-    let cycles = overlapped.iter().sum::<f64>().powf(1.0 / power) + 200.0 * x[19] + x[22];
-    cycles / hardware.clock + 1.5 * LAUNCH_SECONDS
+    let demand = Demand::new(problem, tiling, hardware, splits);
+    // A block does one thing after another, and only other blocks fill the gaps.
+    let serial = (demand.cycles(BLOCK) + demand.cycles(WARP) / demand.warps) / demand.blocks;
+    let resources = [TENSOR_CORES, SHARED_MEMORY, CACHE, MEMORY, LATENCY].map(|prices| demand.cycles(prices));
+    // They overlap, but not perfectly.
+    let busy = resources.into_iter().chain([serial]).map(|cycles| cycles.powi(4)).sum::<f64>().sqrt().sqrt();
+    busy * (1.0 + TAIL / demand.waves) / hardware.clock + START_SECONDS
 }

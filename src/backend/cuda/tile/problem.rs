@@ -25,6 +25,8 @@ pub(crate) enum Math {
     Half,
     /// Hopper's `wgmma` on f16 or bf16.
     Warpgroup,
+    /// `wgmma` on f32 factors as three planes of bf16. The step's last axis counts the planes.
+    Planes,
     /// `mma` on factors rounded to TF32.
     Tf32,
     /// `mma` on f64. Narrower factors are widened, which makes their products exact.
@@ -34,7 +36,15 @@ pub(crate) enum Math {
 impl Math {
     /// The terms that one instruction sums.
     pub(super) fn depth(self) -> usize {
-        if matches!(self, Math::Half | Math::Warpgroup) { 16 } else { 8 }
+        if matches!(self, Math::Tf32 | Math::Double) { 8 } else { 16 }
+    }
+
+    pub(super) fn is_warpgroup(self) -> bool {
+        matches!(self, Math::Warpgroup | Math::Planes)
+    }
+
+    pub(super) fn planes(self) -> usize {
+        if self == Math::Planes { 3 } else { 1 }
     }
 }
 
@@ -122,9 +132,14 @@ impl Problem {
         Problem { axes, tensors, math, compute: step.compute, swapped }
     }
 
-    /// The axes of `tensor` with this role, fastest first.
+    /// The axis that counts planes, which every tile covers.
+    pub fn plane_axis(&self) -> Option<usize> {
+        (self.math == Math::Planes).then(|| self.axes.len() - 1)
+    }
+
+    /// The other axes of `tensor` with this role, fastest first.
     pub fn axes_of(&self, tensor: usize, role: Role) -> impl Iterator<Item = usize> + Clone + '_ {
-        self.tensors[tensor].axes().filter(move |&axis| self.axes[axis].role == role)
+        self.tensors[tensor].axes().filter(move |&axis| self.axes[axis].role == role && Some(axis) != self.plane_axis())
     }
 
     /// The product of the extents with this role.

@@ -24,7 +24,7 @@ const SEEDS: [[u16; 2]; 8] = [[128, 128], [128, 256], [128, 64], [64, 64], [256,
 /// The limits that a role may have.
 const LIMITS: [&[u16]; 4] = [
     &[1, 2, 4, 8, 16, 32],
-    &[16, 32, 64, 96, 128, 192, 256, 384, 512],
+    &[16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024],
     &[8, 16, 32, 48, 64, 96, 128, 192, 256],
     &[8, 16, 32, 48, 64, 96, 128, 256],
 ];
@@ -80,9 +80,11 @@ impl Search<'_> {
                 LIMITS[role].iter().enumerate().take_while(|&(at, _)| at == 0 || size > LIMITS[role][at - 1].into());
             self.turn(best, limits, |knobs, (_, &limit)| knobs.limits[role] = limit);
         }
-        let forms = [4, 8].into_iter().flat_map(|warps| [(warps, false), (warps, true)]);
+        let forms = [4, 8, 12, 16].into_iter().flat_map(|warps| [(warps, false), (warps, true)]);
         self.turn(best, forms, |knobs, form| (knobs.warps, knobs.staged) = form);
         self.turn(best, 2..=5, |knobs, stages| knobs.stages = stages);
+        self.turn(best, [false, true], |knobs, keeps| knobs.keeps = keeps);
+        self.turn(best, [false, true], |knobs, defers| knobs.defers = defers);
     }
 
     /// The best start for one orientation and kind of instruction.
@@ -92,14 +94,27 @@ impl Search<'_> {
         let batched =
             [A, B, C].into_iter().filter_map(|t| problem.unit_axis(t)).any(|a| problem.axes[a].role == ROLES[G]);
         let staged = problem.tensors[C].dtype.size() == 2 && problem.size(ROLES[K]) <= 1024;
-        let mut best: Option<Choice> = None;
+        let (mut best, math): (Option<Choice>, _) = (None, problem.math);
         for [rows, columns] in SEEDS {
-            let limits = [if batched { 32 / size } else { 1 }, rows, columns, (128 / size).max(16)];
-            let warps = if rows >= 128 && columns >= 128 / size * 2 || rows >= 256 { 8 } else { 4 };
+            let limits = [
+                if batched { 32 / size } else { 1 },
+                rows,
+                columns,
+                if math == Math::Planes { 32 } else { (128 / size).max(16) },
+            ];
+            let is_wide = math == Math::Planes || columns * size >= 256;
+            let warps = if rows >= 256 || (rows >= 128 && is_wide) { 8 } else { 4 };
             let leads = [512, 64 / size, 64 / size, 64 / size];
-            let knobs = Knobs { swapped, warpgroup, limits, leads, warps, stages: 3, staged };
-            let lean = Knobs { stages: 2, staged: false, limits: [limits[G].min(4), rows, columns, 16], ..knobs };
-            let choice = self.visit(knobs).or_else(|| self.visit(lean));
+            let knobs =
+                Knobs { swapped, warpgroup, limits, leads, warps, stages: 3, staged, keeps: true, defers: warpgroup };
+            let lean = Knobs {
+                stages: 2,
+                staged: false,
+                keeps: false,
+                limits: [limits[G].min(4), rows, columns, 16],
+                ..knobs
+            };
+            let choice = [knobs, Knobs { keeps: false, ..knobs }, lean].into_iter().find_map(|knobs| self.visit(knobs));
             best = best.into_iter().chain(choice).min_by(|x, y| x.seconds.total_cmp(&y.seconds));
         }
         best

@@ -1,5 +1,6 @@
 //! The CUDA C of a tile kernel: its constants and address arithmetic, between the parts that never change.
 
+use super::planes::FLAGS;
 use super::problem::{A, B, C, D, spans};
 use super::spec::Spec;
 use super::staging;
@@ -38,9 +39,11 @@ pub(crate) fn source(spec: &Spec) -> String {
     }
     [G, M, N].into_iter().for_each(|role| writer.spot(role));
     if spec.tiling.staged {
-        writer.staging();
+        let strides = staging::strides(spec);
+        writer.staging(&strides);
+        writer.drain(&strides);
     }
-    if spec.tiling.math == Math::Warpgroup {
+    if spec.tiling.math.is_warpgroup() {
         writer.wgmma();
     }
     writer.text + include_str!("epilogue.cuh") + include_str!("kernel.cuh")
@@ -85,8 +88,13 @@ impl Writer<'_> {
 
     fn constants(&mut self) {
         let (spec, tiling) = (self.spec, &self.spec.tiling);
-        let maths =
-            [(Math::Half, "HALF"), (Math::Warpgroup, "WARPGROUP"), (Math::Tf32, "TF32"), (Math::Double, "DOUBLE")];
+        let maths = [
+            (Math::Half, "HALF"),
+            (Math::Warpgroup, "WARPGROUP"),
+            (Math::Planes, "PLANES"),
+            (Math::Tf32, "TF32"),
+            (Math::Double, "DOUBLE"),
+        ];
         maths.into_iter().for_each(|(math, name)| self.define(name, math as usize));
         self.define("MATH", tiling.math as usize);
         self.define("THREADS", tiling.threads());
@@ -116,7 +124,11 @@ impl Writer<'_> {
             }
         }
         self.define("C_START", tiling.operand_bytes());
+        self.define("FLAGS", spec.gate.map_or(0, |_| FLAGS));
+        self.define("FOR_UNUSUAL", spec.gate == Some(true));
         self.define("STAGED", tiling.staged);
+        self.define("DEFERS", tiling.defers);
+        self.define("FETCHES_LATE", tiling.fetches_late);
         self.define("PAIRED", tiling.paired);
         self.define("ALPHA", spec.alpha);
         self.define("ADDEND", spec.addend);
@@ -223,7 +235,9 @@ impl Writer<'_> {
     /// The offset of an operand's element from `shared`.
     fn address(&self, tensor: usize, place: &str) -> String {
         match self.spec.tiling.math {
-            Math::Warpgroup => format!("stage + swizzle<{}>({place})", self.spec.tiling.operands[tensor].rows),
+            Math::Warpgroup | Math::Planes => {
+                format!("stage + swizzle<{}>({place})", self.spec.tiling.operands[tensor].rows)
+            }
             _ => format!("stage + {place}"),
         }
     }
@@ -239,7 +253,7 @@ impl Writer<'_> {
             let (to, bytes) = (self.address(tensor, &place), vector * size);
             emit!(self, "    from += {advance};");
             if operand.held {
-                let load = format!("__ldg((const {}*)from)", bits(bytes));
+                let load = format!("*(const {}*)from", bits(bytes));
                 emit!(self, "    held.{name}[{number}] = {{}};");
                 emit!(self, "    if ({in_box} && {inside}) held.{name}[{number}] = {load};");
             } else if self.spec.short[tensor] {
@@ -292,10 +306,9 @@ impl Writer<'_> {
         emit!(self, "    return Spot{{{c}, {d}, {inside}}};\n}}");
     }
 
-    /// The functions that find the result's elements in shared memory, and the one that moves them out.
-    fn staging(&mut self) {
+    /// The functions that find the result's elements in shared memory.
+    fn staging(&mut self, strides: &[usize]) {
         let (spec, tiling) = (self.spec, &self.spec.tiling);
-        let strides = staging::strides(spec);
         for (role, name) in [(G, "g"), (M, "m"), (N, "n")] {
             let offset = sum(spec.axes_in(role).map(|axis| format!("{} * {}", self.coordinate(axis), strides[axis])));
             emit!(self, "DEVICE int staged_{name}(unsigned index) {{ return {offset}; }}");
@@ -307,7 +320,7 @@ impl Writer<'_> {
         let rights = (0..tiling.each[N] * 2).map(|at| at / 2 * 8 + at % 2).collect();
         let roles: [(_, _, Vec<usize>, Vec<usize>); 2] = [(M, "m", rows, downs), (N, "n", columns, rights)];
         for (role, name, firsts, distances) in roles {
-            let offset = |index: usize| staging::offset(spec, &strides, role, index);
+            let offset = |index: usize| staging::offset(spec, strides, role, index);
             let adds = |x: usize, y: usize| x + y >= tiling.sizes[role] || offset(x + y) == offset(x) + offset(y);
             let constant = firsts.iter().all(|&first| distances.iter().all(|&distance| adds(first, distance)));
             let between = if constant { format!(") + staged_{name}(") } else { " + ".into() };
@@ -317,19 +330,31 @@ impl Writer<'_> {
                 name.to_uppercase()
             );
         }
-        emit!(self, "DEVICE void drain(const Parameters& p, const Corner& at) {{");
-        let passes = self.begin_walk(C, &spec.walk(C), &strides);
-        let vector = bits(tiling.vector * spec.dtypes[C].size());
-        emit!(self, "    C* to = p.c + (at.c + offset);");
+    }
+
+    /// The function that moves staged results out: the batches of them from `first` to before `end`.
+    fn drain(&mut self, strides: &[usize]) {
+        let (spec, walk) = (self.spec, self.spec.walk(C));
         // Loads go ahead in batches, as the compiler will not move one past a store that might alias it.
-        for (batch, passes) in passes.chunks(8).enumerate() {
+        let batch = if spec.tiling.defers { walk.passes().div_ceil(4).min(8) } else { 8 };
+        self.define("BATCHES", walk.passes().div_ceil(batch));
+        emit!(self, "DEVICE void drain(const Parameters& p, const Corner& at, unsigned first, unsigned end) {{");
+        let passes = self.begin_walk(C, &walk, strides);
+        let vector = bits(spec.tiling.vector * spec.dtypes[C].size());
+        for (number, passes) in passes.chunks(batch).enumerate() {
+            let start = walk.legs.iter().zip(walk.pass(number * batch));
+            let start = sum(start.map(|(leg, at)| format!("{at} * {}", self.stride(C, leg.axis))));
+            emit!(self, "    if (first <= {number} && {number} < end) {{");
+            emit!(self, "        C* to = p.c + (at.c + offset + {start});");
             for (number, Pass { in_box, place, .. }) in passes.iter().enumerate() {
-                let load = format!("*(const {vector}*)(shared + C_START + {place})");
-                emit!(self, "    {vector} v{batch}_{number} = {{}};\n    if ({in_box}) v{batch}_{number} = {load};");
+                emit!(self, "        {vector} v{number} = {{}};");
+                emit!(self, "        if ({in_box}) v{number} = *(const {vector}*)(shared + C_START + {place});");
             }
             for (number, Pass { in_box, inside, advance, .. }) in passes.iter().enumerate() {
-                emit!(self, "    to += {advance};\n    if ({in_box} && {inside}) *({vector}*)to = v{batch}_{number};");
+                emit!(self, "        to += {};", if number == 0 { "0" } else { advance });
+                emit!(self, "        if ({in_box} && {inside}) *({vector}*)to = v{number};");
             }
+            emit!(self, "    }}");
         }
         emit!(self, "}}");
     }
@@ -341,9 +366,10 @@ impl Writer<'_> {
         let [a, b] = tiling.operands.map(|operand| u8::from(!operand.k_minor));
         let registers = joined((0..count).map(|at| format!("%{at}")), ", ", "");
         let sums = joined((0..count).map(|at| format!("\"+f\"(c[{}][{}])", at / 4, at % 4)), ", ", "");
+        emit!(self, "template <int ADD>");
         emit!(self, "DEVICE void wgmma(float (&c)[EACH_N][4], unsigned long long a, unsigned long long b) {{");
         emit!(self, "    asm volatile(\"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} \"");
-        emit!(self, "        \"{{{registers}}}, %{count}, %{}, 1, 1, 1, {a}, {b};\"", count + 1);
-        emit!(self, "        : {sums} : \"l\"(a), \"l\"(b));\n}}");
+        emit!(self, "        \"{{{registers}}}, %{count}, %{}, %{}, 1, 1, {a}, {b};\"", count + 1, count + 2);
+        emit!(self, "        : {sums} : \"l\"(a), \"l\"(b), \"n\"(ADD));\n}}");
     }
 }

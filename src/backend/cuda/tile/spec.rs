@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::problem::{A, B, C, D, Order, Problem};
-use super::tiling::{G, K, M, Math, N, ROLES, Tiling};
+use super::tiling::{G, K, M, N, ROLES, Tiling};
 use super::walk::Walk;
 use crate::backend::gpu::Parameter;
 use crate::program::{Role, Step};
@@ -37,6 +37,8 @@ pub(crate) struct Spec {
     /// Whether offsets need 64 bits.
     pub(super) wide: bool,
     pub(super) split: bool,
+    /// If the kernel has a gate, whether it runs when an input has unusual numbers, or when none has.
+    pub(super) gate: Option<bool>,
     pub(super) staging_bytes: usize,
 }
 
@@ -88,6 +90,7 @@ impl Spec {
             beta: addend.is_some_and(|addend| addend.scale.is_some()),
             wide: [A, B, C, D].into_iter().any(|tensor| reach(tensor) >= f64::from(i32::MAX)),
             split,
+            gate: None,
             staging_bytes: tiling.staging_bytes(problem),
             tiling,
         }
@@ -103,7 +106,7 @@ impl Spec {
 
     /// Whether the kernel uses instructions that only this exact architecture has.
     pub fn is_specific(&self) -> bool {
-        self.tiling.math == Math::Warpgroup
+        self.tiling.math.is_warpgroup()
     }
 
     /// The axes of a role along which the box has more than one element.
@@ -133,7 +136,7 @@ impl Spec {
         self.tiling.weights[axis] * self.role_stride(tensor, self.axes[axis].role as usize)
     }
 
-    /// The words of the kernel's `Parameters` after its four pointers.
+    /// The words of the kernel's `Parameters` after its pointers.
     pub(super) fn parameters(&self, step: &Step, problem: &Problem, splits: usize) -> Vec<Parameter> {
         let scalar = |index: Option<usize>| {
             [false, true].map(|imaginary| {
@@ -151,14 +154,19 @@ impl Spec {
         }
         let (tiles, steps) = (self.tiling.count(problem, false), self.tiling.count(problem, true));
         halves.extend([tiles * splits, steps, steps.div_ceil(splits)].map(|count| count as u32));
-        let words = halves.chunks(2).map(|pair| pair.iter().rev().fold(0, |word, &half| word << 32 | u64::from(half)));
+
         let beta = step.epilogue.addend.as_ref().and_then(|addend| addend.scale);
-        scalar(step.epilogue.alpha).into_iter().chain(scalar(beta)).chain(words.map(Parameter::Bits)).collect()
+        scalar(step.epilogue.alpha).into_iter().chain(scalar(beta)).chain(words(&halves)).collect()
     }
 }
 
+/// Fields of four bytes, two in each word.
+pub(super) fn words(halves: &[u32]) -> impl Iterator<Item = Parameter> {
+    halves.chunks(2).map(|pair| Parameter::Bits(pair.iter().rev().fold(0, |word, &half| word << 32 | u64::from(half))))
+}
+
 /// The kernel's `Divisor`: the value, a multiplier and a shift.
-fn divisor(value: u32) -> [u32; 3] {
+pub(super) fn divisor(value: u32) -> [u32; 3] {
     let shift = value.next_power_of_two().ilog2();
     let multiplier = (((1u64 << shift) - u64::from(value)) << 32) / u64::from(value) + 1;
     [value, multiplier as u32, shift]

@@ -17,9 +17,11 @@ pub(crate) fn random_choice(step: &Step, math: Math, hardware: &Hardware, rng: &
             warpgroup: math == Math::Half && hardware.arch == 90 && rng.bool(),
             limits: limits.map(|limits| *rng.choice(limits).unwrap()),
             leads: [(); 4].map(|()| 1 << rng.u8(..7)),
-            warps: 4 << rng.u8(..2),
+            warps: 4 * rng.u8(1..=4),
             stages: rng.u8(2..6),
             staged: rng.bool(),
+            keeps: rng.bool(),
+            defers: rng.bool(),
         };
         let problem = Problem::new(step, math, knobs.swapped);
         if let Some(tiling) = Tiling::new(&problem, &knobs, hardware) {
@@ -80,7 +82,7 @@ fn each_element_has_its_own_aligned_place_in_shared_memory() {
             let starts = offsets(&spec, tensor, |axis| strides[axis] as isize);
             if !scattered && first.width > 1 {
                 assert_eq!(strides[first.axis], size);
-                assert!(starts.iter().all(|&start| start as usize % (first.width * size) == 0));
+                assert!(starts.iter().all(|&start| (start as usize).is_multiple_of(first.width * size)));
             }
             let apart = strides[first.axis];
             let places =

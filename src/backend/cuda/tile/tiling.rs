@@ -18,7 +18,7 @@ pub(super) const K: usize = Role::Summed as usize;
 const SERVED: [[usize; 2]; 4] = [[A, C], [A, C], [B, C], [A, B]];
 
 /// Extents up to this shape a tile. Larger ones only count tiles, so that they can drift under one kernel.
-const SMALL_EXTENT: usize = 128;
+pub(super) const SMALL_EXTENT: usize = 128;
 
 /// The free choices. A tiling follows from them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +34,10 @@ pub(crate) struct Knobs {
     pub stages: u8,
     /// Whether results leave through shared memory.
     pub staged: bool,
+    /// Whether an operand that all tiles share stays in shared memory even if its sum takes several steps.
+    pub keeps: bool,
+    /// Whether staged results leave during the next tile's products.
+    pub defers: bool,
 }
 
 /// How an operand's part of a tile gets to shared memory, and how it lies there.
@@ -47,6 +51,8 @@ pub(super) struct Operand {
     pub held: bool,
     /// Whether all tiles use the same elements, which are then loaded once.
     pub resident: bool,
+    /// The stages of shared memory that it has: if it is resident, one for each step.
+    pub stages: usize,
     /// The rows of one matrix, and the bytes from each to the next.
     pub rows: usize,
     pub pitch: usize,
@@ -86,6 +92,9 @@ pub(super) struct Tiling {
     pub paired: bool,
     pub staged: bool,
     pub stages: usize,
+    pub defers: bool,
+    /// Whether a step starts its products before its copies, which pays when tiles take many steps.
+    pub fetches_late: bool,
     /// The blocks that should fit on a multiprocessor.
     pub blocks: usize,
 }
@@ -135,7 +144,11 @@ impl Tiling {
             grow(problem, &mut tile, second, limit, true);
             grow(problem, &mut tile, first, limit, false);
         }
-        let (weights, sizes) = Self::flatten(problem, &tile, knobs.staged);
+        let (mut weights, mut sizes) = Self::flatten(problem, &tile, knobs.staged);
+        if let Some(axis) = problem.plane_axis() {
+            (tile[axis], weights[axis]) = (math.planes(), sizes[K].next_multiple_of(math.depth()));
+            sizes[K] *= math.planes();
+        }
         let (warps, each) = Self::share(problem, math, sizes, knobs.warps.into())?;
         let mut tiling = Tiling {
             operands: [A, B].map(|_| Operand::EMPTY),
@@ -144,6 +157,8 @@ impl Tiling {
             staged: knobs.staged,
             stages: knobs.stages.into(),
             blocks: 1,
+            defers: knobs.defers && knobs.staged,
+            fetches_late: math.is_warpgroup() || problem.size(Role::Summed) > SMALL_EXTENT,
             math,
             tile,
             weights,
@@ -151,7 +166,7 @@ impl Tiling {
             warps,
             each,
         };
-        tiling.operands = [A, B].map(|tensor| tiling.operand(problem, tensor));
+        tiling.operands = [A, B].map(|tensor| tiling.operand(problem, tensor, knobs.keeps));
         if let Some(axis) = problem.unit_axis(C) {
             let whole =
                 1 << (problem.tensors[C].vector | tiling.tile[axis] | problem.axes[axis].extent).trailing_zeros();
@@ -162,6 +177,7 @@ impl Tiling {
         }
         if tiling.holds() {
             tiling.stages = 2;
+            tiling.operands.iter_mut().filter(|operand| !operand.resident).for_each(|operand| operand.stages = 2);
         }
         let shared = tiling.operand_bytes() + tiling.staging_bytes(problem);
         let registers = tiling.registers(problem);
@@ -201,17 +217,19 @@ impl Tiling {
     fn share(problem: &Problem, math: Math, sizes: [usize; 4], count: usize) -> Option<([usize; 3], [usize; 3])> {
         let needed = [sizes[G], sizes[M].div_ceil(16), sizes[N].div_ceil(8)];
         let shares = |warps: [usize; 3]| (warps, [G, M, N].map(|role| needed[role].div_ceil(warps[role])));
-        let best = if math == Math::Warpgroup {
+        let best = if math.is_warpgroup() {
             Some(shares([1, count, 1])).filter(|_| sizes[G] == 1 && sizes[N] <= 256)
         } else {
-            let powers = |most: usize| (0..=most.ilog2()).map(|power| 1 << power);
-            let all = powers(count).flat_map(|g| powers(count / g).map(move |m| [g, m, count / g / m]));
+            let divisors =
+                |of: usize| [1, 2, 3, 4, 6, 8, 12, 16].into_iter().filter(move |&divisor| of.is_multiple_of(divisor));
+            let batches = divisors(count).take_while(|&g| g <= sizes[G]);
+            let all = batches.flat_map(|g| divisors(count / g).map(move |m| [g, m, count / g / m]));
             all.map(shares).min_by_key(|&(warps, [g, m, n])| (g * (m * n + 2 * m + n), warps[G]))
         };
-        best.filter(|&(_, each)| sum_registers(problem, math, each) <= 160)
+        best.filter(|&(_, each)| sum_registers(problem, math, each) <= if math == Math::Planes { 192 } else { 160 })
     }
 
-    fn operand(&self, problem: &Problem, tensor: usize) -> Operand {
+    fn operand(&self, problem: &Problem, tensor: usize, keeps: bool) -> Operand {
         let (outer_role, size) = ([M, N][tensor], problem.tensors[tensor].dtype.size());
         let unit = problem.unit_axis(tensor).filter(|&axis| self.tile[axis] > 1);
         let k_minor = unit.is_none_or(|axis| problem.axes[axis].role != ROLES[outer_role]);
@@ -227,14 +245,18 @@ impl Tiling {
         let (outer, depth) = (self.padded(outer_role), self.padded(K));
         let (rows, columns) = if k_minor { (outer, depth) } else { (depth, outer) };
         let pitch = match (self.math, size, k_minor) {
-            (Math::Warpgroup, ..) => (columns * size).next_multiple_of(128),
+            (Math::Warpgroup | Math::Planes, ..) => (columns * size).next_multiple_of(128),
             (_, 2, _) | (_, 4, true) => odd_multiple(columns * size, 16),
             (_, 16, true) => odd_multiple(columns * size, 64),
             _ => odd_multiple(columns * size, 32),
         };
         let matrix = if self.sizes[G] > 1 { odd_multiple(rows * pitch, 16) } else { rows * pitch };
-        let resident = problem.tensors[tensor].axes().all(|axis| !self.loops(problem, axis));
-        Operand { k_minor, vector, held, resident, rows, pitch, matrix, bytes: matrix * self.padded(G) }
+        let kept = |axis: usize| {
+            keeps && problem.axes[axis].role == Role::Summed && problem.size(Role::Summed) <= SMALL_EXTENT
+        };
+        let resident = problem.tensors[tensor].axes().all(|axis| kept(axis) || !self.loops(problem, axis));
+        let stages = if resident { self.count(problem, true) } else { self.stages };
+        Operand { k_minor, vector, held, resident, stages, rows, pitch, matrix, bytes: matrix * self.padded(G) }
     }
 
     /// Whether the kernel counts tiles along `axis`.
@@ -275,7 +297,7 @@ impl Tiling {
     /// The size of a role, rounded up to what the warps cover.
     pub fn padded(&self, role: usize) -> usize {
         match role {
-            K => self.sizes[K].next_multiple_of(self.math.depth()),
+            K => self.sizes[K].next_multiple_of(self.math.depth() * self.math.planes()),
             _ => self.warps[role] * self.each[role] * [1, 16, 8][role],
         }
     }
@@ -291,7 +313,7 @@ impl Tiling {
     }
 
     /// Whether registers hold an operand of the next step.
-    fn holds(&self) -> bool {
+    pub fn holds(&self) -> bool {
         self.operands.iter().any(|operand| operand.held && !operand.resident)
     }
 
@@ -302,7 +324,7 @@ impl Tiling {
 
     /// The bytes of shared memory for all the stages of one operand.
     pub fn ring_bytes(&self, tensor: usize) -> usize {
-        self.operands[tensor].bytes * if self.operands[tensor].resident { 1 } else { self.stages }
+        self.operands[tensor].bytes * self.operands[tensor].stages
     }
 
     pub fn operand_bytes(&self) -> usize {
@@ -319,7 +341,7 @@ impl Tiling {
     fn registers(&self, problem: &Problem) -> usize {
         let parts = 1 + usize::from(problem.compute.is_complex());
         let factors = match self.math {
-            Math::Warpgroup => 0,
+            Math::Warpgroup | Math::Planes => 0,
             Math::Half => 4 * self.each[M] + 2 * self.each[N],
             Math::Tf32 => parts * (8 + 2 * self.each[N]),
             Math::Double => parts * (16 + 4 * self.each[N]),
@@ -331,10 +353,20 @@ impl Tiling {
 }
 
 fn sum_registers(problem: &Problem, math: Math, each: [usize; 3]) -> usize {
-    (4 * each.iter().product::<usize>()) << (u8::from(math == Math::Double) + u8::from(problem.compute.is_complex()))
+    (4 * each.iter().product::<usize>())
+        << (u8::from(matches!(math, Math::Double | Math::Planes)) + u8::from(problem.compute.is_complex()))
 }
 
 impl Operand {
-    const EMPTY: Operand =
-        Operand { k_minor: true, vector: 1, held: false, resident: false, rows: 0, pitch: 0, matrix: 0, bytes: 0 };
+    const EMPTY: Operand = Operand {
+        k_minor: true,
+        vector: 1,
+        held: false,
+        resident: false,
+        stages: 0,
+        rows: 0,
+        pitch: 0,
+        matrix: 0,
+        bytes: 0,
+    };
 }
