@@ -71,7 +71,7 @@ impl Device {
     /// let points = Tensor::from_wgpu_buffer(points, &TensorDesc::new(&[1000, 3], DType::F32)?, 0, &gpu)?;
     /// let mut lengths = Tensor::from_wgpu_buffer(lengths, &TensorDesc::new(&[1000], DType::F32)?, 0, &gpu)?;
     /// let mut encoder = device.create_command_encoder(&Default::default());
-    /// gpu.record_wgpu(&mut encoder, || contract_into("pi,pi->p", &[&points, &points], &mut lengths))?;
+    /// gpu.record_wgpu(&mut encoder, || contract_into("pi,pi->p", &[&points, &points], 1, 0, &mut lengths))?;
     /// queue.submit([encoder.finish()]);
     /// # Ok(()) }
     /// ```
