@@ -1,4 +1,4 @@
-//! Tests of routes. Only the last needs a card.
+//! Tests of routes. Only the last two need a card.
 
 use std::io::Write;
 
@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
 use super::executable::prepare;
+use super::graph::Graphs;
 use super::hardware::Hardware;
 use super::nvrtc::Compiler;
 use super::operation::{Code, Operation, workspace_offset};
@@ -344,4 +345,29 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
             assert!(got == expected, "{step:?} by {route:?}");
         }
     });
+}
+
+#[test]
+fn a_graph_replays_once_the_same_addresses_come_again() {
+    let card = match Card::get(0) {
+        Ok(card) => card,
+        Err(error) => return skip("cuda", error),
+    };
+    let (queue, _entered) = (Queue::new(card).unwrap(), card.context.enter());
+    let (graphs, word, calls) = (Graphs::new(100, 0.0), queue.lease(4).unwrap(), std::cell::Cell::new(0));
+    for value in [1, 2, 1, 1, 2, 2, 1, 2] {
+        let fill = |stream| {
+            calls.set(calls.get() + 1);
+            // SAFETY: the lease has one word.
+            card.context
+                .check("filling", unsafe { cudarc::driver::sys::cuMemsetD32Async(word.address, value, 1, stream) })
+        };
+        graphs.run(&queue, &[word.address], &[value.into()], fill).unwrap();
+        let mut got = [0; 4];
+        // SAFETY: as above.
+        unsafe { queue.download(word.address, &mut got) }.unwrap();
+        assert_eq!(u32::from_le_bytes(got), value);
+    }
+    // Each value is queued once and recorded once.
+    assert_eq!(calls.get(), 4);
 }
