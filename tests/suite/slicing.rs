@@ -1,7 +1,6 @@
 //! Sliced plans against the oracle: memory limits, constants and rescaling, on each backend.
 
 use einfold::{DType, Device, Einsum, Error, Operand, Semiring, Tensor, TensorDesc};
-use num_complex::Complex32;
 
 use crate::devices::devices;
 use crate::reference::{Array, Case, Dice, Fill, Oracle};
@@ -157,11 +156,11 @@ fn rescaling_reaches_far_outside_the_dtype() {
     for device in devices() {
         for slices in [1, 4] {
             // The eigenvalues are 1e-3·i and 0, so the trace is 1e-60; and some slices are zero.
-            let values = vec![Complex32::ZERO, Complex32::ZERO, Complex32::ZERO, Complex32::new(0.0, 1e-3)];
-            let matrix = Tensor::from_vec(values, &[2, 2]).unwrap().to(&device).unwrap();
+            let values = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1e-3].map(f32::to_ne_bytes);
+            let matrix = Tensor::from_bytes(values.as_flattened(), &[2, 2], DType::C64).unwrap().to(&device).unwrap();
             let (mantissa, exponent) = rescaled_trace(&matrix, 20, slices);
-            let mantissa = mantissa.to_vec::<Complex32>().unwrap()[0];
-            assert!((f64::from(mantissa.re) * 2f64.powi(exponent as i32) / 1e-60 - 1.0).abs() < 1e-5, "{mantissa}");
+            let mantissa = f32::from_ne_bytes(mantissa.to_bytes().unwrap()[..4].try_into().unwrap());
+            assert!((f64::from(mantissa) * 2f64.powi(exponent as i32) / 1e-60 - 1.0).abs() < 1e-5, "{mantissa}");
 
             // The eigenvalues are 1e10 and 2e9, so the trace is 1e400.
             let matrix = Tensor::from_vec(vec![6e9f32, 4e9, 4e9, 6e9], &[2, 2]).unwrap().to(&device).unwrap();
