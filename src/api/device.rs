@@ -180,6 +180,7 @@ impl Device {
     }
 }
 
+#[cfg(not(all(feature = "cuda", feature = "wgpu")))]
 fn not_compiled(backend: &'static str) -> Error {
     let remedy = format!("Build einfold with the feature `{backend}`");
     Error::BackendUnavailable { backend, reason: "it is not compiled in".into(), remedy }

@@ -42,6 +42,7 @@ pub(crate) struct Capabilities {
 pub(crate) enum Buffer {
     Host(HostBuffer),
     /// The backend's own type. It starts on an `ALIGNMENT` boundary.
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code, reason = "only a GPU makes one"))]
     Device(Box<dyn Any + Send + Sync>),
 }
 

@@ -14,6 +14,7 @@ mod rows;
 mod step;
 mod unit;
 
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) use arena::{Life, place};
 pub(crate) use contract::Ending;
 pub(crate) use cost::{CostModel, Estimate};
