@@ -27,7 +27,9 @@ impl Traffic {
         let (mut run, vector) = (whole, if tensor == C { tiling.vector } else { tiling.operands[tensor].vector });
         let instructions = if tensor == C && !tiling.staged {
             // A warp's store covers eight rows or eight columns, and only those that come first are neighbours.
-            let leads = |&axis: &usize| tiling.weights[axis] == 1 && problem.axes[axis].role as usize != G;
+            // Columns that are not stored in pairs are every other one.
+            let leads =
+                |&axis: &usize| tiling.paired || (tiling.weights[axis] == 1 && problem.axes[axis].role == Role::Left);
             run = run.min(size * problem.unit_axis(C).filter(leads).map_or(1, |_| 8));
             tiling.padded(G) * tiling.padded(M) * tiling.padded(N) / vector / 32
         } else {
@@ -153,6 +155,10 @@ impl Demand {
         let smaller = bytes[A].min(bytes[B]) / problem.size(Role::Batch) as f64 / splits as f64;
         let waves = items / blocks;
         let again = if smaller > hardware.cache_bytes as f64 / 3.0 { smaller * (waves - 1.0) } else { 0.0 };
+        // Tiles that share a part of the larger one do not always find it there either.
+        let largest = usize::from(bytes[B] > bytes[A]);
+        let sharers = problem.size([Role::Right, Role::Left][largest]) as f64 / tiling.sizes[[N, M][largest]] as f64;
+        let again = again + 0.1 * bytes[largest] * (sharers.ceil() - 1.0).min(2.0);
         let written =
             if splits > 1 { (splits * problem.compute.size()) as f64 * bytes[C] / sizes[C] } else { bytes[C] };
         let per_byte = hardware.clock / hardware.bandwidth;
@@ -161,7 +167,6 @@ impl Demand {
 
         // A line with runs of several tiles is only moved once if it stays in the cache until they have all come.
         let shared = |tensor: usize| (1.0 - traffic[tensor].run / 128.0).max(0.0);
-        let largest = usize::from(bytes[B] > bytes[A]);
         let lines = traffic[largest].lines * (steps / items).min(8.0) + traffic[C].lines;
         let crowding =
             (lines * 128.0 * blocks * hardware.multiprocessors as f64 / hardware.cache_bytes as f64).min(3.0);
@@ -184,7 +189,10 @@ impl Demand {
             (Load::CachedLines, fetched(&|t| if is_narrow(t) { traffic[t].lines } else { 0.0 }) / spare),
             (Load::Reads, fetched(&|t| traffic[t].instructions)),
             (Load::Held, fetched(&|t| singly(t, tiling.operands[t].held))),
-            (Load::Scattered, fetched(&|t| singly(t, problem.unit_axis(t).is_some_and(misplaced)))),
+            (
+                Load::Scattered,
+                fetched(&|t| singly(t, problem.unit_axis(t).is_some_and(misplaced)) * sizes[t].max(4.0) / 4.0),
+            ),
             (Load::WriteSectors, items * traffic[C].sectors),
             (partial, items * (traffic[C].sectors - tiling.elements(C) as f64 * sizes[C] / 32.0)),
             (Load::IdleSectors, if tiling.defers { 0.0 } else { items * traffic[C].sectors }),
@@ -212,66 +220,67 @@ impl Demand {
 }
 
 // The cycles that each load takes of each resource, fitted to timings of thousands of tilings on an H100.
-const TENSOR_CORES: &[(Load, f64)] = &[(Half, 1.59), (Warpgroup, 1.09), (Planes, 1.36), (Double, 1.11), (Tf32, 1.59)];
+const TENSOR_CORES: &[(Load, f64)] = &[(Half, 1.65), (Warpgroup, 1.09), (Planes, 1.42), (Double, 1.13), (Tf32, 1.65)];
 const SHARED_MEMORY: &[(Load, f64)] = &[
-    (Factors, 0.958),
-    (ReadSectors, 0.129),
-    (ReadLines, 0.389),
-    (Reads, 2.96),
-    (Held, 1.84),
-    (Scattered, 7.86),
-    (WriteLines, 1.19),
-    (Writes, 0.445),
-    (Staged, 1.99),
-    (Conversions, 0.159),
+    (Factors, 0.795),
+    (ReadSectors, 0.0806),
+    (ReadLines, 0.543),
+    (Reads, 2.59),
+    (Held, 2.76),
+    (Scattered, 1.68),
+    (WriteLines, 0.521),
+    (Writes, 0.674),
+    (Staged, 2.3),
+    (Conversions, 0.337),
 ];
 const CACHE: &[(Load, f64)] = &[
-    (ReadSectors, 0.205),
-    (ReadLines, 1.28),
-    (WriteSectors, 0.952),
-    (PartialSectors, 7.06),
-    (DirectPartialSectors, 4.39),
-    (WriteLines, 0.407),
+    (ReadSectors, 0.447),
+    (ReadLines, 1.04),
+    (WriteSectors, 0.794),
+    (PartialSectors, 6.14),
+    (DirectPartialSectors, 0.0966),
+    (Scattered, 6.13),
+    (WriteLines, 0.654),
 ];
 const MEMORY: &[(Load, f64)] = &[
     (ReadMemory, 1.05),
-    (WriteMemory, 1.1),
-    (ReadRuns, 4.68),
-    (WriteRuns, 8.47),
-    (ReadEvictions, 0.0646),
-    (WriteEvictions, 0.641),
+    (WriteMemory, 1.09),
+    (ReadRuns, 2.12),
+    (WriteRuns, 19.3),
+    (ReadEvictions, 0.0899),
+    (WriteEvictions, 0.423),
 ];
 const BLOCK: &[(Load, f64)] = &[
-    (Half, 0.842),
-    (Warpgroup, 0.0766),
-    (Planes, 0.329),
-    (Double, 0.769),
-    (Factors, 0.039),
-    (ReadSectors, 0.0384),
-    (ReadLines, 0.909),
-    (Scattered, 1.18),
-    (WriteSectors, 0.0933),
-    (IdleSectors, 0.175),
-    (WriteLines, 0.166),
-    (Staged, 1.52),
-    (WriteMemory, 0.0657),
-    (ReadMemory, 0.0286),
-    (Conversions, 0.0889),
-    (Tf32, 0.842),
+    (Half, 0.777),
+    (Warpgroup, 0.0937),
+    (Planes, 0.334),
+    (Double, 0.752),
+    (Factors, 0.0411),
+    (ReadSectors, 0.0385),
+    (ReadLines, 0.924),
+    (Scattered, 1.16),
+    (WriteSectors, 0.15),
+    (IdleSectors, 0.108),
+    (WriteLines, 0.119),
+    (Staged, 1.63),
+    (WriteMemory, 0.1),
+    (ReadMemory, 0.0193),
+    (Conversions, 0.107),
+    (Tf32, 0.777),
 ];
 const WARP: &[(Load, f64)] = &[
-    (Steps, 126.0),
-    (Items, 42.5),
-    (Reads, 7.61),
-    (Held, 6.24),
-    (Writes, 1.65),
-    (Direct, 2.37),
-    (Staged, 1.46),
-    (Factors, 0.227),
+    (Steps, 136.0),
+    (Items, 34.7),
+    (Reads, 10.0),
+    (Held, 6.58),
+    (Writes, 1.58),
+    (Direct, 1.89),
+    (Staged, 1.43),
+    (Factors, 0.24),
 ];
-const LATENCY: &[(Load, f64)] = &[(CachedLines, 73.5), (Waits, 1470.0), (HeldWaits, 1020.0)];
+const LATENCY: &[(Load, f64)] = &[(CachedLines, 65.7), (Waits, 1560.0), (HeldWaits, 973.0)];
 const TAIL: f64 = 0.004;
-const START_SECONDS: f64 = 2.9e-6;
+const START_SECONDS: f64 = 3.0e-6;
 
 /// The modelled time, with the launch but with no second pass.
 pub(super) fn seconds(problem: &Problem, tiling: &Tiling, hardware: &Hardware, splits: usize) -> f64 {

@@ -175,6 +175,8 @@ impl Tiling {
             tiling.paired = columns && even && (knobs.staged || whole >= 2);
             tiling.vector = if knobs.staged { whole } else { 1 + usize::from(tiling.paired) };
         }
+        // Narrow stores take too many registers beside the next tile's sums.
+        tiling.defers &= tiling.vector * problem.tensors[C].dtype.size() >= 8;
         if tiling.holds() {
             tiling.stages = 2;
             tiling.operands.iter_mut().filter(|operand| !operand.resident).for_each(|operand| operand.stages = 2);
