@@ -72,6 +72,11 @@ pub(super) fn compile(
     let mut scratch = [&program.arenas[..], &[0; 3]].concat();
     let mut built: FxHashMap<Group, (Recipe, Vec<Arc<Pipeline>>)> = FxHashMap::default();
     for group in &program.groups {
+        // No buffer could hold such an output, and listing its pieces would take minutes.
+        let written = group.steps.last().map_or(0, |step| step.outputs().saturating_mul(step.output.dtype.size()));
+        if written as u64 > context.largest_buffer {
+            return Err(context.out_of_memory(written, context.largest_buffer as usize));
+        }
         let cut = Cut::new(group, &context.limits, &context.bounds).ok_or_else(|| refuse("it fits no binding"))?;
         scratch[arenas + 2] = scratch[arenas + 2].max(cut.partial_bytes());
         for piece in cut.pieces() {
