@@ -205,7 +205,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) einfold_tile(const
         EACH_SUM(sums AT = 0)
 #pragma unroll 1
         do {
-            int a = A_START + (A_RESIDENT ? step : stage) * A_BYTES, b = B_START + (B_RESIDENT ? step : stage) * B_BYTES;
+            int a = A_START + (A_RESIDENT ? step : stage) * A_BYTES;
+            int b = B_START + (B_RESIDENT ? step : stage) * B_BYTES;
             stage = stage + 1 == STAGES ? 0 : stage + 1;
             if (!A_RESIDENT) deposit_a(p, a, held);
             if (!B_RESIDENT) deposit_b(p, b, held);
