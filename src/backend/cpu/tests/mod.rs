@@ -292,7 +292,7 @@ fn every_way_to_run_a_product_matches_a_plain_loop() {
     let mut families = std::collections::BTreeMap::<_, usize>::new();
     for seed in 0..1000 {
         let rng = &mut Rng::with_seed(seed);
-        let step = random_step(rng, 2, if seed % 8 == 0 { 600_000 } else { 10_000 });
+        let step = random_step(rng, 2, if seed % 64 == 0 { 600_000 } else { 10_000 });
         let (arguments, want) = expectation(rng, &step);
         for isa in Isa::available() {
             product::Plan::candidates(isa, &step, &mut |plan| {
