@@ -196,7 +196,7 @@ fn an_absent_device_says_why_and_what_to_do() {
 fn a_result_too_large_for_memory_is_an_error_and_the_next_call_works() {
     for device in devices() {
         let long = ones_on(&device, &[1 << 16]);
-        refused!(contract("i,j,k", &[&long, &long, &long]), Error::OutOfMemory { requested, .. } if *requested >= 1 << 50);
+        refused!(contract("i,j,k", &[&long, &long, &long]), Error::OutOfMemory { requested, total, .. } if requested > total);
         refused!(Tensor::zeros(&[1 << 45], DType::F32, &device), Error::OutOfMemory { .. });
         assert_eq!(contract("i,i", &[&long, &long]).unwrap().to_vec::<f32>().unwrap(), [65536.0]);
     }

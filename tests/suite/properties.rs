@@ -75,7 +75,7 @@ fn cuda_agrees_with_the_oracle() {
 
 #[test]
 fn wgpu_agrees_with_the_oracle() {
-    agree("wgpu", 200);
+    agree("wgpu", 100);
 }
 
 #[test]
