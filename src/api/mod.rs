@@ -28,6 +28,8 @@ mod transfer;
 mod view;
 #[cfg(feature = "wgpu")]
 mod wgpu;
+#[cfg(feature = "wgpu-31")]
+mod wgpu_interop;
 
 pub use contract::{contract, contract_into};
 #[cfg(feature = "cudarc-0-19")]
