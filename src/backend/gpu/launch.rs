@@ -56,13 +56,15 @@ pub(crate) struct Launch {
 /// The launches that run one group, in order.
 #[derive(Clone, Debug)]
 pub(crate) struct Recipe {
+    #[cfg_attr(not(feature = "wgpu"), allow(dead_code, reason = "only wgpu's tuner logs it"))]
     pub family: &'static str,
     pub seconds: f64,
-    /// The bytes of each region. A runtime with one allocation puts the second at [`Recipe::workspace_offset`].
+    /// The bytes of each region. A runtime with one allocation puts the second at `workspace_offset`.
     pub workspace: [usize; 2],
     pub launches: Vec<Launch>,
 }
 
+#[cfg(feature = "cuda")]
 impl Recipe {
     /// Where a region starts in an allocation of `Estimate::workspace` bytes.
     pub fn workspace_offset(&self, region: usize) -> usize {
