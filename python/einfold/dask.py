@@ -22,6 +22,8 @@ _FAN_IN = 8
 _TASK_BYTES = 2**30
 # A worker must not slice further, which would renumber the slices.
 _NO_LIMIT = 2**62
+# The slices of a task, unless it has just one.
+_SHORTEST_RANGE = 4
 # How often the operands are sent, should every worker that holds them die.
 _ATTEMPTS = 3
 
@@ -38,7 +40,7 @@ def contract(
 ) -> Any:
     """Evaluates an Einstein summation of NumPy arrays on a cluster. The operands are given as to `einfold.contract`.
 
-    The contraction is planned here, and cut into at least `parts` slices if it has that many. Each of `parts` tasks
+    The contraction is planned here, and cut into at least `parts` slices if it has that many. Each task
     runs a range of them, and their results are added in a fixed order. So the result has the same bits on any number
     of workers with the same kind of device, whichever of them fail.
 
@@ -46,7 +48,7 @@ def contract(
         client: the cluster. By default the current client, or else a `LocalCluster` that lasts for this call.
         optimize: as for `einfold.contract`. A `Plan` is sliced further if need be.
         memory_limit: as for `einfold.contract`, for each task. So is `max_bytes`. By default a task takes 1 GiB.
-        parts: the number of tasks. Give several for each worker thread.
+        parts: the least number of tasks. Give several for each worker thread.
         device: where a worker computes. By default its `EINFOLD_DEVICE`, or else one CPU thread for each task.
         progress: show Dask's progress bar.
     """
@@ -59,7 +61,8 @@ def contract(
         chosen = chosen._replace(max_elements=_TASK_BYTES // _native.Signature(arrays).itemsize)
     plan = _planning.cached(expression, _native.Signature(arrays), "C", _one_thread(), chosen)
     job = _Job(expression, arrays, Options(chosen.strict, chosen.tf32, _NO_LIMIT, saved=plan.to_json()), device)
-    count = min(parts, plan.slices)
+    # Ranges of a few slices would differ too much in length, so those get a task for each slice.
+    count = plan.slices if plan.slices < _SHORTEST_RANGE * parts else parts
     bounds = [plan.slices * part // count for part in range(count + 1)]
     with contextlib.ExitStack() as stack:
         result = _compute(client or _default_client(stack), job, bounds, progress)

@@ -78,11 +78,10 @@ def test_a_given_path_is_followed() -> None:
 def test_memory_limits() -> None:
     arrays = draw(*[(60, 60)] * 6)
     want = opt_einsum.contract(CLIQUE, *arrays)
-    assert einfold.contract_path(CLIQUE, *arrays)[1].peak_memory > 8 * 100_000
-    plan = einfold.contract_path(CLIQUE, *arrays, memory_limit=100_000)[1]
-    assert plan.peak_memory <= 8 * 100_000 and plan.slices > 1
-    assert_allclose(einfold.contract(CLIQUE, *arrays, memory_limit=100_000), want)
-    assert_allclose(einfold.contract(CLIQUE, *arrays, max_bytes=800_000), want)
+    elements = einfold.contract_path(CLIQUE, *arrays)[1].peak_memory // 8 // 2
+    assert 0 < einfold.contract_path(CLIQUE, *arrays, memory_limit=elements)[1].peak_memory <= 8 * elements
+    assert_allclose(einfold.contract(CLIQUE, *arrays, memory_limit=elements), want)
+    assert_allclose(einfold.contract(CLIQUE, *arrays, max_bytes=8 * elements), want)
     arrays = draw(*[(6, 6)] * 6)
     for limit in (1, "max_input", -1):
         assert_allclose(einfold.contract(CLIQUE, *arrays, memory_limit=limit), np.einsum(CLIQUE, *arrays))

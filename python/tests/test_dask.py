@@ -32,11 +32,14 @@ def client() -> Iterator[Any]:
 
 
 @pytest.mark.parametrize("output", ["", "ca"])
-def test_the_result_is_that_of_one_machine(client: Any, output: str) -> None:
+def test_the_result_is_that_of_one_machine(client: Any, output: str, monkeypatch: pytest.MonkeyPatch) -> None:
     got = contract(CLIQUE + output, *ARRAYS, client=client, parts=12)
     want = einfold.contract(CLIQUE + output, *ARRAYS)
     assert type(got) is type(want)
     assert_allclose(got, want, atol=1e-8)
+    # Tasks of several slices, which only large contractions have otherwise.
+    monkeypatch.setattr("einfold.dask._SHORTEST_RANGE", 1)
+    assert_allclose(contract(CLIQUE + output, *ARRAYS, client=client, parts=5), want, atol=1e-8)
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "f2", "c8"])
@@ -88,11 +91,11 @@ def test_workers_die_in_mid_run(client: Any, tmp_path: Path, deaths: int) -> Non
                     continue
                 os._exit(1)
 
-    client.wait_for_workers(2)
+    client.wait_for_workers(2, timeout=120)
     want = contract(CLIQUE, *ARRAYS, client=client, parts=24)
     client.register_plugin(Mortal(), name="mortal")
     got = contract(CLIQUE, *ARRAYS, client=client, parts=24)
-    client.wait_for_workers(2)
+    client.wait_for_workers(2, timeout=120)
     client.unregister_worker_plugin("mortal")
     assert len(list(tmp_path.iterdir())) == deaths
     assert got == want
