@@ -10,34 +10,27 @@ use super::DType;
 /// assert_eq!(Scalar::from(0.5), Scalar::complex(0.5, 0.0));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Scalar(Value);
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Value {
-    Integer(i128),
-    Complex(f64, f64),
+pub struct Scalar {
+    re: f64,
+    im: f64,
+    /// The low 64 bits of the integer part, which `re` may have rounded.
+    wrapped: u64,
 }
 
 impl Scalar {
     /// The number `re + im·i`.
     pub const fn complex(re: f64, im: f64) -> Scalar {
-        Scalar(Value::Complex(re, im))
+        Scalar { re, im, wrapped: re as i128 as u64 }
     }
 
     /// The real and the imaginary part.
     pub(crate) fn parts(self) -> (f64, f64) {
-        match self.0 {
-            Value::Integer(value) => (value as f64, 0.0),
-            Value::Complex(re, im) => (re, im),
-        }
+        (self.re, self.im)
     }
 
     /// The low 64 bits of the integer, which every integer dtype truncates further.
     pub(crate) fn wrapped(self) -> u64 {
-        match self.0 {
-            Value::Integer(value) => value as u64,
-            Value::Complex(re, _) => re as i128 as u64,
-        }
+        self.wrapped
     }
 
     pub(crate) fn is_zero(self) -> bool {
@@ -55,7 +48,8 @@ macro_rules! integers {
     ($($rust:ty),*) => {$(
         impl From<$rust> for Scalar {
             fn from(value: $rust) -> Scalar {
-                Scalar(Value::Integer(value.into()))
+                let value = i128::from(value);
+                Scalar { re: value as f64, im: 0.0, wrapped: value as u64 }
             }
         }
     )*};
