@@ -181,6 +181,9 @@ impl Model {
 
     pub fn tiled(&self, packed: &Packed, choice: tile::Choice) -> Option<Route> {
         let (product, total, workspace) = pack::split(&packed.product, choice.splits, packed.bytes)?;
+        // The parts of a split sum are wider than a 16-bit result, and may leave no room to stage them.
+        let fitted = |choice: tile::Choice| tile::resplit(&product, choice, choice.splits, &self.hardware);
+        let choice = fitted(choice).or_else(|| fitted(choice.unstaged()))?;
         let estimate = Estimate { family: "tensor", seconds: choice.seconds, workspace };
         self.around(packed, estimate, [Part::Tile(Box::new(product), choice, None)], total)
     }
@@ -216,7 +219,11 @@ impl Model {
             parts.push(Part::Portable { group, each: 1, rank: 0, offset });
         }
         parts.splice(packed.before.len()..packed.before.len(), core);
-        Some(Route { estimate, parts })
+        let fits = |part: &Part| match part {
+            Part::Tile(step, choice, _) => tile::resplit(step, *choice, choice.splits, &self.hardware).is_some(),
+            _ => true,
+        };
+        parts.iter().all(fits).then_some(Route { estimate, parts })
     }
 
     /// `route` as it is about to be compiled: perhaps with tilings that earlier steps of its kind had.

@@ -200,6 +200,17 @@ fn the_model_picks_the_family_that_suits() {
     assert!(matches!(&long.parts[..], [Part::Tile(_, choice, _), Part::Portable { .. }] if choice.splits >= 300));
 }
 
+#[test]
+fn every_route_of_a_split_16_bit_sum_can_be_built() {
+    let model = Model::new(Hardware::example(90));
+    for (a, b, c) in [(384, 376, 376), (376, 384, 100), (130, 250, 640), (512, 512, 64)] {
+        let step = step("dca,cbd->ba", &[('a', a), ('b', b), ('c', c), ('d', 384)], BF16);
+        for route in model.routes(&Group::single(step), PLENTY, 4) {
+            assert!(model.operations(&route).is_some(), "{route:?}");
+        }
+    }
+}
+
 /// The lowest offset of a tensor in a step, as a distance before its origin, and the highest.
 fn reach(step: &Step, access: &Access) -> (usize, usize) {
     Layout { shape: step.extents.clone(), strides: access.strides.clone() }.reach().unwrap()
@@ -213,6 +224,7 @@ fn routes_stay_inside_the_workspace_that_they_declare() {
         let workspace = rng.choice([0, 1 << 16, 1 << 30]).unwrap();
         for route in model.routes(&Group::single(step), Allowance { workspace, library: true }, 2) {
             let declared = route.estimate.workspace;
+            assert!(route.estimate.family != "tensor" || model.operations(&route).is_some(), "{route:?}");
             assert!(declared <= workspace || matches!(route.parts[..], [Part::Portable { .. }]));
             for part in &route.parts {
                 let step = match part {

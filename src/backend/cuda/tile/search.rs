@@ -18,6 +18,13 @@ pub(crate) struct Choice {
     pub seconds: f64,
 }
 
+impl Choice {
+    /// The same tiling, with results that leave straight from registers.
+    pub fn unstaged(self) -> Choice {
+        Choice { knobs: Knobs { staged: false, ..self.knobs }, ..self }
+    }
+}
+
 /// The limits on rows and columns that searches start from.
 const SEEDS: [[u16; 2]; 8] = [[128, 128], [128, 256], [128, 64], [64, 64], [256, 32], [64, 32], [512, 32], [32, 16]];
 
