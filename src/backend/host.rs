@@ -6,7 +6,9 @@
 use std::alloc::{self, Layout};
 use std::any::Any;
 use std::ptr::NonNull;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
+
+pub(super) use super::machine::total_memory;
 
 /// A cache line, which is also the widest vector.
 const LINE: usize = 64;
@@ -107,19 +109,6 @@ impl Drop for Block {
 
 /// Oldest first.
 static POOL: Mutex<Vec<Block>> = Mutex::new(Vec::new());
-
-/// The bytes of the machine's memory, or of an address space where the system does not say.
-pub(super) fn total_memory() -> usize {
-    static TOTAL: OnceLock<usize> = OnceLock::new();
-    *TOTAL.get_or_init(|| {
-        let read = || {
-            let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-            let line = text.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
-            line.trim().strip_suffix("kB")?.trim().parse::<usize>().ok()?.checked_mul(1024)
-        };
-        read().unwrap_or(isize::MAX as usize)
-    })
-}
 
 impl HostBuffer {
     /// Uninitialised bytes, or `None` if the machine or the allocator has too few.

@@ -7,6 +7,7 @@ mod fence;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod gpu;
 mod host;
+mod machine;
 pub(crate) mod stop;
 #[cfg(feature = "wgpu")]
 pub(crate) mod wgpu;
