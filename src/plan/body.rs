@@ -9,7 +9,7 @@ use super::stage::Stage;
 use crate::backend::{Backend, CompileOptions};
 use crate::error::{Error, Result};
 use crate::order::Tree;
-use crate::program::{Ending, Graph, Group, Program};
+use crate::program::{Graph, Group, Program};
 use crate::spec::Contraction;
 
 #[expect(clippy::large_enum_variant, reason = "the usual kind is kept in line, for the sake of small calls")]
@@ -21,7 +21,7 @@ pub(super) enum Body {
 impl Body {
     /// Lowers and prices `tree`. [`Error::SizeOverflow`] means that it needs more slicing, or less.
     pub fn new(spec: &Contraction, tree: &Tree, rescale: bool, backend: &Arc<dyn Backend>) -> Result<Body> {
-        let (graph, result) = (Graph::contract(spec, &tree.pairs, Ending::Store, &|_| true), spec.inputs.len());
+        let (graph, result) = (Graph::contract(spec, &tree.pairs, &|_| true), spec.inputs.len());
         if (tree.sliced.is_empty() && !rescale) || spec.is_empty() {
             return Stage::new(graph, backend).map(Body::Whole);
         }

@@ -1,35 +1,35 @@
-//! A bounded cache of plans, so that repeated calls parse and plan once.
+//! One device's recent plans, so that a repeated call parses, checks and plans once.
 
 use std::hash::{Hash, Hasher};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHasher};
+use rustc_hash::FxHasher;
 
-use super::Compiled;
+use super::generations::Generations;
+use super::{Compiled, CompiledOperation, CompiledRows};
 use crate::error::Result;
-use crate::spec::TensorDesc;
+use crate::spec::{Description, RowOperation, TensorDesc};
 
-/// What a generation may hold, counted in operands and results, so that a few huge networks fill it too.
-const GENERATION: usize = 4096;
+/// What a plan of the toolkit weighs. A contraction weighs as many as its tensors, so a few huge networks fill the cache.
+const TOOLKIT_WEIGHT: usize = 8;
 
-struct Entry {
-    expression: String,
-    /// Whether the caller gave the output's layout.
-    into: bool,
-    plan: Arc<Compiled>,
+/// The plans of contractions, by a hash of the call. A tag is the expression, and whether the caller gave the output.
+#[derive(Default)]
+pub(crate) struct Cache(Generations<u64, Compiled, (String, bool)>);
+
+/// The plans of the toolkit's calls that take no plan.
+#[derive(Default)]
+pub(crate) struct Memos {
+    pub operations: Generations<Description, CompiledOperation>,
+    pub rows: Generations<RowOperation, CompiledRows>,
 }
 
-/// Two generations. A hit moves a plan to the young one, and when that is full the old one is dropped.
-#[derive(Default)]
-struct Generations {
-    young: FxHashMap<u64, Entry>,
-    old: FxHashMap<u64, Entry>,
-    weight: usize,
+impl<K: Eq + Hash, V> Generations<K, V> {
+    /// The plan for `key`, made by `make` if the cache lacks it.
+    pub fn get(&self, key: K, make: impl FnOnce(&K) -> Result<V>) -> Result<Arc<V>> {
+        self.get_or_make(key, TOOLKIT_WEIGHT, |(), _| true, |key| Ok(((), make(key)?)))
+    }
 }
-
-/// One device's plans, by expression and descriptors.
-#[derive(Default)]
-pub(crate) struct Cache(Mutex<Generations>);
 
 impl Cache {
     /// The plan for this call, made by `make` if the cache lacks it. Planning does not block other threads.
@@ -47,32 +47,12 @@ impl Cache {
             hasher.write_usize(desc.dtype() as usize * 2 + usize::from(desc.is_conjugated()));
             desc.layout().axes().for_each(|axis| axis.hash(&mut hasher));
         }
-        let key = hasher.finish();
-        let fits = |entry: &Entry| {
-            let spec = &entry.plan.spec;
-            (entry.expression.as_str(), entry.into, spec.inputs.len()) == (expression, output.is_some(), inputs.len())
+        let fits = |(text, into): &(String, bool), Compiled { spec, .. }: &Compiled| {
+            (text.as_str(), *into, spec.inputs.len()) == (expression, output.is_some(), inputs.len())
                 && inputs.clone().zip(&spec.inputs).all(|(desc, factor)| desc.matches(&factor.desc))
                 && output.is_none_or(|desc| desc.matches(&spec.output.desc))
         };
-        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let revived = {
-            let mut cache = lock();
-            if let Some(entry) = cache.young.get(&key).filter(|entry| fits(entry)) {
-                return Ok(Arc::clone(&entry.plan));
-            }
-            cache.old.remove(&key).filter(fits)
-        };
-        let entry = match revived {
-            Some(entry) => entry,
-            None => Entry { expression: expression.to_owned(), into: output.is_some(), plan: Arc::new(make()?) },
-        };
-        let plan = Arc::clone(&entry.plan);
-        let mut cache = lock();
-        if cache.weight >= GENERATION {
-            (cache.old, cache.weight) = (std::mem::take(&mut cache.young), 0);
-        }
-        cache.weight += inputs.len() + 1;
-        cache.young.insert(key, entry);
-        Ok(plan)
+        let make = |_: &u64| Ok(((expression.to_owned(), output.is_some()), make()?));
+        self.0.get_or_make(hasher.finish(), inputs.len() + 1, fits, make)
     }
 }

@@ -7,7 +7,7 @@ use super::{Given, Options, grid};
 use crate::backend::Backend;
 use crate::error::{Error, Result};
 use crate::order::{self, Cap, Network, Objective, Tree};
-use crate::program::{Ending, Graph};
+use crate::program::Graph;
 use crate::spec::Contraction;
 use crate::types::Mode;
 
@@ -85,7 +85,7 @@ impl Fitter<'_> {
     /// Halves the mode that most of the work runs over, or most of the intermediates' memory. Unlike the slicer, this
     /// also shrinks the steps of operands, and so their workspace.
     fn halve(&self, tree: &Tree, by_memory: bool) -> Option<Tree> {
-        let graph = Graph::contract(self.spec, &tree.pairs, Ending::Store, &|_| true);
+        let graph = Graph::contract(self.spec, &tree.pairs, &|_| true);
         let blocks = self.network.narrowed(tree).extents;
         let mut weights = vec![0.0; blocks.len()];
         for node in &graph.nodes {

@@ -49,7 +49,7 @@ impl CompiledGradient {
 
     fn together(&self, tree: &Tree, cotangent: &Factor, with_result: bool) -> Result<Stage> {
         let (spec, result) = (&self.forward.spec, self.forward.spec.inputs.len());
-        let mut graph = Graph::contract(spec, &tree.pairs, Ending::Store, &|_| true);
+        let mut graph = Graph::contract(spec, &tree.pairs, &|_| true);
         let cotangent = Read::of(graph.argument(result + 1, cotangent, true), cotangent);
         let mut wanted = Vec::new();
         for ((index, gradient), &operand) in self.outputs().zip(&self.operands) {

@@ -58,7 +58,7 @@ impl CompiledOperation {
         let form = Form { scaled: [last.divisor.is_some(), false, false], addend };
         let program = lower(Graph::operation(&last, &tree.pairs, form, &|_| true), device)?;
         let factors = last.core.inputs.iter().chain([&core.output]).chain(&spec.addend);
-        let variants = Variants::new(device, factors.map(|factor| &factor.desc));
+        let variants = Variants::new(device, factors.map(|factor| factor.desc.dtype()).enumerate());
         let (backend, options) = (Arc::clone(backend), options.clone());
         let compiled = CompiledOperation { spec, sliced, last, tree, program, backend, options, variants };
         compiled.variants.get(&form, &[], |_| compiled.compile(&compiled.program))?;

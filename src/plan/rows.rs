@@ -18,7 +18,7 @@ pub(crate) struct CompiledRows {
 impl CompiledRows {
     pub fn new(spec: &RowOperation, backend: &Arc<dyn Backend>) -> Result<CompiledRows> {
         check_dtypes(backend.as_ref(), spec.arguments().map(TensorDesc::dtype))?;
-        let variants = Variants::new(backend.as_ref(), spec.arguments());
+        let variants = Variants::new(backend.as_ref(), spec.arguments().map(TensorDesc::dtype).enumerate());
         Ok(CompiledRows { spec: spec.clone(), backend: Arc::clone(backend), variants })
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::grid::Grid;
 use super::rescale::{Factors, Scale};
-use super::stage::{Stage, ended};
+use super::stage::Stage;
 use super::sums::Sums;
 use crate::backend::{Backend, Binding, Buffer, CompileOptions};
 use crate::error::Result;
@@ -85,7 +85,7 @@ impl Sliced {
                 sums.redirect(&mut slice, result);
             }
             if terms > 1 && sums.as_ref().is_none_or(Sums::adds_in_place) {
-                add.push(Stage::new(ended(slice.clone(), Ending::Accumulate), backend)?);
+                add.push(Stage::new(slice.clone().ended(Ending::Accumulate), backend)?);
             }
             store.push(Stage::new(slice, backend)?);
         }

@@ -6,7 +6,7 @@ use smallvec::smallvec;
 
 use super::grid::Grid;
 use super::sliced::dense;
-use super::stage::{Stage, ended};
+use super::stage::Stage;
 use crate::backend::{Backend, Binding, Buffer};
 use crate::error::Result;
 use crate::program::{ALIGNMENT, Argument, Ending, Graph, Node, Read, Value};
@@ -73,7 +73,7 @@ impl Sums {
                 sums.stages.push(Stage::new(slice, backend)?);
             } else if levels > 1 {
                 sums.stages.push(Stage::new(slice.clone(), backend)?);
-                sums.stages.push(Stage::new(ended(slice, Ending::Accumulate), backend)?);
+                sums.stages.push(Stage::new(slice.ended(Ending::Accumulate), backend)?);
             }
         }
         Ok(Some(sums))

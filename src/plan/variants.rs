@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::backend::{Backend, Binding};
 use crate::error::Result;
 use crate::program::ALIGNMENT;
-use crate::spec::TensorDesc;
+use crate::types::DType;
 
 const MOST: usize = 32;
 
@@ -16,15 +16,29 @@ type Misaligned = SmallVec<[usize; 4]>;
 
 /// What has been compiled, by a key and by the arguments' alignment; oldest first.
 pub(super) struct Variants<K, V> {
-    /// The bytes of an element of each argument; empty if the device does not care for alignment.
-    sizes: Vec<usize>,
+    /// The arguments whose alignment matters, each with the bytes of an element.
+    watched: Vec<(usize, usize)>,
     made: Mutex<Vec<(K, Misaligned, Arc<V>)>>,
 }
 
 impl<K: Clone + PartialEq, V> Variants<K, V> {
-    pub fn new<'a>(backend: &dyn Backend, arguments: impl Iterator<Item = &'a TensorDesc>) -> Self {
+    /// `arguments` are the numbers and dtypes of those that kernels may take to be aligned.
+    pub fn new(backend: &dyn Backend, arguments: impl Iterator<Item = (usize, DType)>) -> Self {
         let arguments = arguments.filter(|_| backend.capabilities().needs_alignment);
-        Variants { sizes: arguments.map(|desc| desc.dtype().size()).collect(), made: Mutex::default() }
+        Variants { watched: arguments.map(|(index, dtype)| (index, dtype.size())).collect(), made: Mutex::default() }
+    }
+
+    #[inline]
+    pub fn all_aligned(&self, arguments: &[Binding<'_>]) -> bool {
+        self.misaligned(arguments).next().is_none()
+    }
+
+    #[inline]
+    fn misaligned<'a>(&'a self, arguments: &'a [Binding<'_>]) -> impl Iterator<Item = usize> + 'a {
+        let off = |&&(index, size): &&(usize, usize)| {
+            arguments.get(index).is_some_and(|argument| !argument.offset.wrapping_mul(size).is_multiple_of(ALIGNMENT))
+        };
+        self.watched.iter().filter(off).map(|&(index, _)| index)
     }
 
     /// `make` is told which arguments are aligned; any that `arguments` lacks is.
@@ -34,9 +48,7 @@ impl<K: Clone + PartialEq, V> Variants<K, V> {
         arguments: &[Binding<'_>],
         make: impl FnOnce(&dyn Fn(usize) -> bool) -> Result<V>,
     ) -> Result<Arc<V>> {
-        let starts = self.sizes.iter().zip(arguments).map(|(&size, argument)| argument.offset.wrapping_mul(size));
-        let misaligned: Misaligned =
-            starts.enumerate().filter(|(_, start)| !start.is_multiple_of(ALIGNMENT)).map(|(index, _)| index).collect();
+        let misaligned: Misaligned = self.misaligned(arguments).collect();
         let mut made = self.made.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((.., variant)) = made.iter().find(|entry| entry.0 == *key && entry.1 == misaligned) {
             return Ok(Arc::clone(variant));

@@ -21,12 +21,7 @@ pub(crate) enum Ending {
 impl Graph {
     /// The inputs are arguments and values 0 to n-1, and the output is the next of both. `pairs` is a whole tree.
     /// `aligned` tells which arguments start on an `ALIGNMENT` boundary.
-    pub fn contract(
-        spec: &Contraction,
-        pairs: &[[usize; 2]],
-        ending: Ending,
-        aligned: &dyn Fn(usize) -> bool,
-    ) -> Graph {
+    pub fn contract(spec: &Contraction, pairs: &[[usize; 2]], aligned: &dyn Fn(usize) -> bool) -> Graph {
         let mut graph = Graph { extents: spec.extents.clone(), ..Graph::default() };
         for (index, factor) in spec.inputs.iter().chain([&spec.output]).enumerate() {
             graph.argument(index, factor, aligned(index));
@@ -36,12 +31,19 @@ impl Graph {
         }
         let result = spec.inputs.len();
         let mut last = if spec.is_empty() { node(spec, &[], result) } else { graph.add_tree(spec, pairs) };
-        // An empty sum is exactly zero, whatever α is.
-        last.alpha = (ending != Ending::Store && !spec.is_empty()).then_some(0);
-        last.addend = (ending == Ending::Accumulate).then_some(Read { scale: Some(1), ..Read::plain(result) });
         last.unary = spec.output.unary;
         graph.nodes.push(last);
         graph
+    }
+
+    /// The graph with the scalars of `ending` on its last node.
+    pub fn ended(mut self, ending: Ending) -> Graph {
+        if let Some(last) = self.nodes.last_mut().filter(|_| ending != Ending::Store) {
+            // An empty sum is exactly zero, whatever α is.
+            last.alpha = (!last.inputs.is_empty()).then_some(0);
+            last.addend = (ending == Ending::Accumulate).then_some(Read { scale: Some(1), ..Read::plain(last.output) });
+        }
+        self
     }
 
     /// Adds every node but the last, which it returns.

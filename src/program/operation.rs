@@ -1,7 +1,6 @@
 //! A descriptor operation as a graph.
 
-use super::graph::{Graph, Read};
-use super::{Ending, Node};
+use super::graph::{Graph, Node, Read};
 use crate::spec::Operation;
 use crate::types::Reducer;
 
@@ -19,7 +18,7 @@ impl Graph {
     pub fn operation(spec: &Operation, pairs: &[[usize; 2]], form: Form, aligned: &dyn Fn(usize) -> bool) -> Graph {
         let core = &spec.core;
         let Some(joins) = &spec.joins else {
-            let mut graph = Graph::contract(core, pairs, Ending::Store, aligned);
+            let mut graph = Graph::contract(core, pairs, aligned);
             let addend = spec.addend.as_ref().zip(form.addend).map(|(factor, index)| {
                 let result = core.inputs.len();
                 let value = if index == result { result } else { graph.argument(index, factor, aligned(index)) };
