@@ -8,11 +8,14 @@ use super::graph::{Contraction, Graph};
 use super::greedy::{eliminate, greedy, key, simplify};
 use super::improve::{Scored, WARM, Walk};
 use super::partition::partition;
-use super::sweep::sweep;
+use super::sweep::{narrowest_sweep, sweep};
 use super::{Cap, Objective, Tree};
 
 /// Graphs with more tensors times edges than this are not annealed: their bit sets would take too much memory.
 const LARGEST: usize = 1 << 29;
+
+/// From this many tensors on, the default planner affords too few random sweeps to be sure of a good one.
+const VAST: usize = 1000;
 
 /// The share of a search that goes to annealing. Building comes before it, and exact reordering after.
 const ROUNDS: f64 = 0.78;
@@ -154,6 +157,14 @@ impl Race {
             found
         });
         lists.push(vec![quick]);
+        let sweeps =
+            self.share(Builder::Sweep.share(), known).work() / (Builder::Sweep.work_per_pin() * graph.pins() as f64);
+        if graph.len() >= VAST && sweeps > 0.1 {
+            let swept = self.scored(narrowest_sweep(graph, &mut self.rng(0, jobs + 1)));
+            if lists.iter().flatten().all(|order| swept.score < order.score) {
+                lists.push(vec![swept]);
+            }
+        }
         let mut field: Vec<(usize, Scored)> = lists.into_iter().flat_map(|list| list.into_iter().enumerate()).collect();
         field.sort_by_key(|(place, order)| (*place, key(order.score)));
         field.into_iter().map(|(_, order)| order).collect()

@@ -50,17 +50,47 @@ fn axis(graph: &Graph, holders: &[Term], smoothing: usize, rng: &mut Rng) -> Vec
     position
 }
 
-/// Absorbs next the tensor that adds least to the growing one, plus `pull` edges for the whole length of the axis.
+/// The most weight that crosses any one level of `position`, whose entries are whole and less than the tensors in size.
+fn widest_cut(graph: &Graph, holders: &[Term], position: &[f64]) -> f64 {
+    let mut changes = vec![0.0; 2 * graph.len() + 1];
+    for (edge, tensors) in graph.edges.iter().zip(holders) {
+        let levels = tensors.iter().map(|&tensor| (position[tensor as usize] + graph.len() as f64) as usize);
+        changes[levels.clone().min().unwrap_or(0)] += edge.weight;
+        changes[levels.max().unwrap_or(0)] -= edge.weight;
+    }
+    changes.iter().fold((0.0, 0.0f64), |(cut, widest), change| (cut + change, widest.max(cut + change))).1
+}
+
+/// A sweep, level by level, between the two far ends that leave the narrowest levels. It costs about ten random sweeps
+/// and finds a lattice's own axis, which so few of them may miss.
+pub(super) fn narrowest_sweep<'a>(graph: &'a Graph, rng: &mut Rng) -> Contraction<'a> {
+    let holders = graph.holders();
+    let mut ends = Vec::from([0; 12].map(|_| distances(graph, &holders, rng.usize(..graph.len())).1));
+    ends.sort_unstable();
+    ends.dedup();
+    let from: Vec<Vec<f64>> = ends.iter().take(8).map(|&end| distances(graph, &holders, end).0).collect();
+    let pairs = (0..from.len()).flat_map(|second| (0..second).map(move |first| (first, second)));
+    let positions = pairs.map(|(a, b)| from[a].iter().zip(&from[b]).map(|(a, b)| a - b).collect::<Vec<f64>>());
+    let position = positions.min_by_key(|position| key(widest_cut(graph, &holders, position)));
+    let position = position.unwrap_or_else(|| from[0].clone());
+    along(graph, &holders, &position, 2.0 * position.iter().copied().fold(1.0, f64::max))
+}
+
+/// A sweep along a random axis.
 pub(super) fn sweep<'a>(graph: &'a Graph, smoothing: usize, pull: f64, rng: &mut Rng) -> Contraction<'a> {
     let holders = graph.holders();
-    let position = axis(graph, &holders, smoothing, rng);
-    let mut state = Contraction::new(graph);
+    let mut state = along(graph, &holders, &axis(graph, &holders, smoothing, rng), pull);
     state.work += (graph.pins() * (60 + 4 * smoothing)) as f64;
+    state
+}
+
+/// Absorbs next the tensor that adds least to the growing one, plus `pull` edges for the whole length of the axis.
+fn along<'a>(graph: &'a Graph, holders: &[Term], position: &[f64], pull: f64) -> Contraction<'a> {
+    let mut state = Contraction::new(graph);
     let (least, most) = position.iter().fold((f64::MAX, f64::MIN), |(least, most), &at| (at.min(least), at.max(most)));
     let weight = graph.edges.iter().map(|edge| edge.weight).sum::<f64>() / graph.edges.len().max(1) as f64;
     let slope = pull * weight / (most - least).max(1e-9);
-    let mut scores: Vec<f64> =
-        state.sizes.iter().zip(&position).map(|(size, at)| size + slope * (at - least)).collect();
+    let mut scores: Vec<f64> = state.sizes.iter().zip(position).map(|(size, at)| size + slope * (at - least)).collect();
     let mut queue: BinaryHeap<_> =
         scores.iter().zip(0..).map(|(&score, tensor)| Reverse((key(score), tensor))).collect();
     let mut reached = vec![false; graph.edges.len()];
