@@ -2,6 +2,7 @@
 //! else allocates and no scratch memory is left over from before.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use einfold::{DType, Device, Einsum, Operand, Tensor};
@@ -34,6 +35,19 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// In the process of one case, its number. Otherwise runs such a process of `test` for each case.
+fn own_case(test: &str, cases: usize) -> Option<usize> {
+    const VARIABLE: &str = "EINFOLD_MEMORY_CASE";
+    let own = std::env::var(VARIABLE).ok().map(|case| case.parse().unwrap());
+    for case in (0..cases).filter(|_| own.is_none()) {
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = child.arg(test).env(VARIABLE, case.to_string()).output().unwrap();
+        let log = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.success() && log.contains("1 passed"), "case {case}: {log}");
+    }
+    own
+}
+
 #[test]
 fn a_run_stays_within_the_limit_and_the_plans_own_figure() {
     let cases: [(&str, &[&[usize]], DType, usize); 6] = [
@@ -44,15 +58,8 @@ fn a_run_stays_within_the_limit_and_the_plans_own_figure() {
         ("(ab,bc),(cd,de),ef->af", &[&[200, 20], &[20, 200], &[200, 20], &[20, 900], &[900, 9]], DType::C64, 700_000),
         ("abc,cfd,dbe,efa->", &[&[23; 3][..]; 4], DType::F32, usize::MAX),
     ];
-    let Ok(chosen) = std::env::var("EINFOLD_MEMORY_CASE") else {
-        for case in 0..cases.len() {
-            let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-            let output = child.env("EINFOLD_MEMORY_CASE", case.to_string()).output().unwrap();
-            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
-        }
-        return;
-    };
-    let (expression, shapes, dtype, limit) = cases[chosen.parse::<usize>().unwrap()];
+    let Some(case) = own_case("a_run_stays", cases.len()) else { return };
+    let (expression, shapes, dtype, limit) = cases[case];
     let device = Device::cpu();
     let tensors: Vec<Tensor> = shapes.iter().map(|shape| Tensor::zeros(shape, dtype, &device).unwrap()).collect();
     let inputs: Vec<&dyn Operand> = tensors.iter().map(|tensor| tensor as &dyn Operand).collect();
@@ -73,4 +80,36 @@ fn a_run_stays_within_the_limit_and_the_plans_own_figure() {
         ALLOCATIONS.load(SeqCst) == before
     };
     assert!(plan.slices() > 1 || (0..20).any(is_free), "a warm run allocates:\n{plan}");
+}
+
+/// The result is ten times the limit, and each operand more than the limit.
+#[test]
+fn shared_checkpointed_and_rescaled_runs_stay_within_the_limit() {
+    const LIMIT: usize = 400_000;
+    let Some(case) = own_case("shared_checkpointed", 5) else { return };
+    // Zeros would leave freed blocks in the pool, from which the run could take without being counted.
+    let a = Tensor::from_vec(vec![0.5f32; 1000 * 120], &[1000, 120]).unwrap();
+    let (b, device) = (a.permute(&[1, 0]).unwrap(), Device::cpu_with_threads(1).unwrap());
+    let einsum = Einsum::parse("ij,jk->ik").unwrap().memory_limit(LIMIT).rescale(case == 4);
+    let plan = einsum.plan(&[a.desc(), b.desc()], &device).unwrap();
+    let (folder, devices) = (tempfile::tempdir().unwrap(), [device.clone(), device]);
+    let (job, file) = (plan.job(&[&a, &b]), folder.path().join("run"));
+    let mut output = Tensor::from_vec(vec![0f32; 1000 * 1000], &[1000, 1000]).unwrap();
+
+    let before = LIVE.load(SeqCst);
+    PEAK.store(before, SeqCst);
+    let (result, exponent) = match case {
+        0 => (job.devices(&devices).run().unwrap(), 0),
+        1 => (job.checkpoint(&file).run().unwrap(), 0),
+        2 => job.devices(&devices[..1]).run_into(&mut output).map(|()| (output, 0)).unwrap(),
+        3 => {
+            let stop = |at: einfold::Progress| if at.done > at.total / 2 { Break(()) } else { Continue(()) };
+            assert!(job.checkpoint(&file).progress(stop).run_into(&mut output).is_err());
+            plan.job(&[&a, &b]).checkpoint(&file).run_into(&mut output).map(|()| (output, 0)).unwrap()
+        }
+        _ => job.run_rescaled().unwrap(),
+    };
+    let measured = PEAK.load(SeqCst) - before - if matches!(case, 2 | 3) { 0 } else { 4 * result.desc().len() };
+    assert!(measured <= LIMIT * if case == 0 { devices.len() } else { 1 }, "{measured} bytes for\n{plan}");
+    assert!(result.as_slice::<f32>().unwrap().iter().all(|&x| (x * 2f32.powi(exponent as i32) - 30.0).abs() < 1e-4));
 }

@@ -8,7 +8,7 @@ use super::{Device, Einsum, Order, Plan, Tensor};
 use crate::error::{Error, Result};
 use crate::order::Tree;
 use crate::plan::{self, Compiled, Given, Options, constants};
-use crate::spec::TensorDesc;
+use crate::spec::{Contraction, TensorDesc};
 
 /// What a plan with constants holds beside its kernels.
 pub(super) struct Constants {
@@ -36,7 +36,8 @@ impl Einsum {
         self
     }
 
-    pub(super) fn plan_with_constants(&self, inputs: &[TensorDesc], device: &Device) -> Result<Plan> {
+    /// Binds the constants, with `inputs` for the other operands.
+    pub(super) fn bind_with_constants(&self, inputs: &[TensorDesc]) -> Result<Contraction> {
         let count = self.expression.inputs.len();
         if let Some(operand) = self.constants.keys().find(|&&operand| operand >= count) {
             return Err(Error::descriptor(format!("operand {operand} is a constant, but there are {count} operands")));
@@ -44,10 +45,14 @@ impl Einsum {
         if inputs.len() != count - self.constants.len() {
             return Err(Error::InputCount { expected: count - self.constants.len(), actual: inputs.len() });
         }
-        self.constants.values().try_for_each(|tensor| device.check_reaches(tensor.device()))?;
         let mut others = inputs.iter().cloned();
         let descs = (0..count).filter_map(|at| self.constants.get(&at).map(Tensor::desc).or_else(|| others.next()));
-        let spec = self.bind(&descs.collect::<Vec<_>>())?;
+        self.bind(&descs.collect::<Vec<_>>())
+    }
+
+    pub(super) fn plan_with_constants(&self, inputs: &[TensorDesc], device: &Device) -> Result<Plan> {
+        let (spec, count) = (self.bind_with_constants(inputs)?, self.expression.inputs.len());
+        self.constants.values().try_for_each(|tensor| device.check_reaches(tensor.device()))?;
         plan::check_dtypes(device.backend().as_ref(), spec.dtypes())?;
         let constant: Vec<bool> = (0..count).map(|operand| self.constants.contains_key(&operand)).collect();
         let split = constants::split(&spec, &constant, &self.options, device.backend())?;

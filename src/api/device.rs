@@ -104,6 +104,19 @@ impl Device {
         gpu.unwrap_or_else(Device::cpu)
     }
 
+    /// This device if it has all of `dtypes` and the one that they promote to, and otherwise the CPU, which has all.
+    ///
+    /// ```
+    /// use einfold::{DType, Device};
+    /// assert!(Device::auto().or_cpu_for([DType::I32, DType::F32]).supports(DType::F64));
+    /// ```
+    #[must_use]
+    pub fn or_cpu_for(self, dtypes: impl IntoIterator<Item = DType>) -> Device {
+        let mut has_all = true;
+        let promoted = DType::promote(dtypes.into_iter().inspect(|&dtype| has_all &= self.supports(dtype)));
+        if has_all && self.supports(promoted) { self } else { Device::cpu() }
+    }
+
     /// Opens a device when it is first asked for, so that every caller gets the same one.
     fn opened_once(
         kind: &'static str,

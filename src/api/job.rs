@@ -1,18 +1,25 @@
 //! Long runs: progress, cancellation, ranges of slices, several devices and checkpoints.
 
 mod checkpoint;
-mod part;
+mod digest;
 mod share;
+mod sum;
+mod worker;
 
 use std::ops::{ControlFlow, Range};
 use std::path::PathBuf;
+use std::ptr::NonNull;
 
-use self::part::Part;
+use self::sum::Sum;
+use super::operand::Source;
 use super::plan::{Bindings, bind_output};
-use super::{Device, Operand, Output, Plan, Tensor};
+use super::{Device, Einsum, Operand, Output, Plan, Tensor};
+use crate::backend::{Binding, Memory};
 use crate::error::{Error, Result};
-use crate::plan::Compiled;
+use crate::plan::{Compiled, Given};
 use crate::program::Ending;
+use crate::spec::TensorDesc;
+use crate::types::Unary;
 
 /// How far a run has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +59,19 @@ impl Plan {
     pub fn job<'a>(&'a self, inputs: &[&'a dyn Operand]) -> Job<'a> {
         Job { plan: self, inputs: inputs.to_vec(), devices: Vec::new(), checkpoint: None, watcher: None }
     }
+
+    /// The descriptor of a sum of slices.
+    fn sum_desc(&self) -> Result<TensorDesc> {
+        TensorDesc::new(self.compiled.spec.output.desc.shape(), self.compiled.spec.compute)
+    }
+
+    /// The same slices, compiled to write a plain sum of this descriptor.
+    fn writing(&self, desc: &TensorDesc) -> Result<Compiled> {
+        let Compiled { spec, tree, options, .. } = &*self.compiled;
+        let mut spec = spec.clone();
+        (spec.output.desc, spec.output.unary) = (desc.clone(), Unary::Identity);
+        Compiled::new(spec, &options.with_given(Given::Exactly(tree.clone())), self.device.backend())
+    }
 }
 
 impl<'a> Job<'a> {
@@ -63,8 +83,8 @@ impl<'a> Job<'a> {
     }
 
     /// Shares the slices among these devices, in place of the plan's own. Each gets a copy of the operands and takes
-    /// chunks of slices at its own pace; the chunks are fixed, and the host adds them in a fixed order. The plan's
-    /// slicing must fit the memory limit on each.
+    /// chunks of slices at its own pace; the chunks are fixed, and the host adds them in a fixed order. The memory limit
+    /// holds on each device, for its intermediates and its parts of the result; the run slices further if it must.
     pub fn devices(mut self, devices: &[Device]) -> Job<'a> {
         self.devices = devices.to_vec();
         self
@@ -82,9 +102,15 @@ impl<'a> Job<'a> {
     /// # Errors
     /// Those of [`Plan::run`]; [`Error::Cancelled`]; [`Error::MemoryLimit`] if one of the devices is too small;
     /// [`Error::Checkpoint`] if the file is damaged or belongs to other operands; and [`Error::Io`].
-    pub fn run(self) -> Result<Tensor> {
+    pub fn run(mut self) -> Result<Tensor> {
+        let Plan { compiled, device, .. } = self.plan;
         self.plan.bind(&self.inputs, &mut Bindings::new())?;
-        let mut result = Tensor::uninitialised(self.plan.fresh_desc()?, &self.plan.device)?;
+        let desc = self.plan.fresh_desc()?;
+        compiled.check_not_rescaled()?;
+        if self.is_shared() && self.sum_is_result()? {
+            return self.gather(None, 0, Sum::new)?.into_tensor(device);
+        }
+        let mut result = Tensor::uninitialised(desc, device)?;
         self.run_into(&mut result).map(|()| result)
     }
 
@@ -99,19 +125,57 @@ impl<'a> Job<'a> {
         let (output, shared) = output.lend_mut()?;
         bind_output(&compiled.spec.output.desc, device, &output, shared, &mut bindings)?;
         compiled.check_not_rescaled()?;
-        if !self.is_direct() {
-            // SAFETY: the output was checked against the plan's descriptor and device, and is exclusive.
-            return unsafe { self.gather(None)?.store(&compiled.spec.output, output.binding, device) };
+        // SAFETY: every argument was checked against its descriptor and the device, and the output is exclusive.
+        unsafe {
+            if self.is_shared() {
+                return self.gather_into(output.binding);
+            }
+            self.watched(compiled.slices(), |after| compiled.run_watched(&bindings, (Ending::Store, &[]), after))
         }
-        let (mut done, total, mut pacer) = (0, compiled.slices(), Pacer::new(compiled, device));
+    }
+
+    /// Calls `run`, which calls its argument after each of `total` slices on the plan's own device.
+    fn watched(&mut self, total: u64, run: impl FnOnce(&mut dyn FnMut() -> Result<()>) -> Result<()>) -> Result<()> {
+        let Plan { compiled, device, .. } = self.plan;
+        let (mut done, mut pacer) = (0, Pacer::new(compiled, device));
         self.report(Progress { done, total })?;
-        let mut after = || {
+        run(&mut || {
             done += 1;
             let finished = self.watcher.is_some() && pacer.settle(done == total)?;
             if finished { self.report(Progress { done, total }) } else { Ok(()) }
-        };
-        // SAFETY: every argument was checked against its descriptor and the device, and the output is exclusive.
-        unsafe { compiled.run_watched(&bindings, (Ending::Store, &[]), &mut after) }
+        })
+    }
+
+    /// Adds up all the slices on the host, and writes their sum to `output`.
+    ///
+    /// # Safety
+    /// `output` is on the plan's device, matches its descriptor, and nothing else uses it.
+    unsafe fn gather_into(&mut self, output: Binding<'_>) -> Result<()> {
+        let (Plan { compiled, device, .. }, desc) = (self.plan, self.plan.sum_desc()?);
+        if let (Memory::Host(base), true) = (output.memory, self.sum_is_result()?)
+            && let Some(origin) = NonNull::new(base.wrapping_add(output.offset * desc.dtype().size()))
+        {
+            // SAFETY: the caller's promises, and the output has the sum's descriptor.
+            return self.gather(None, 0, |desc| Ok(unsafe { Sum::over(origin, desc) })).map(drop);
+        }
+        // The sum is a second copy of the result on its device, so it counts against the limit there.
+        let (limit, bytes) = (compiled.options.limit(device.backend().as_ref()), desc.len() * desc.dtype().size());
+        let (mut spec, result) = (Einsum::parse("...")?.bind(&[desc])?, &compiled.spec.output);
+        (spec.output.desc, spec.output.unary) = (result.desc.clone(), result.unary);
+        let store = Compiled::new(spec, &Default::default(), device.backend())?;
+        let needed = bytes.saturating_add(store.peak());
+        if needed > limit && !device.is_cpu() {
+            return Err(Error::MemoryLimit { limit, needed });
+        }
+        let sum = self.gather(None, if device.is_cpu() { needed } else { 0 }, Sum::new)?.into_tensor(device)?;
+        // SAFETY: the copy was planned for the sum, and the caller promises the rest.
+        unsafe { store.run(&[sum.lend()?.binding, output], Ending::Store, &[]) }
+    }
+
+    /// Whether the sum of all slices needs no conversion to be the result.
+    fn sum_is_result(&self) -> Result<bool> {
+        let result = &self.plan.compiled.spec.output;
+        Ok(result.unary == Unary::Identity && result.desc.matches(&self.plan.sum_desc()?))
     }
 
     /// The part of the result that these slices make, out of the [`Plan::slices`] in all. The parts of ranges that
@@ -124,7 +188,29 @@ impl<'a> Job<'a> {
             return Err(Error::descriptor(format!("{slices:?} is not a range of the {} slices", self.plan.slices())));
         }
         self.plan.compiled.check_not_rescaled()?;
-        self.gather(Some(slices))?.tensor.to(&self.plan.device)
+        if self.is_shared() {
+            return self.gather(Some(slices), 0, Sum::new)?.into_tensor(&self.plan.device);
+        }
+        self.part(slices)
+    }
+
+    /// The sum of `slices`, made where it stays: on the plan's own device.
+    fn part(&mut self, slices: Range<u64>) -> Result<Tensor> {
+        let (plan, desc, mut inputs) = (self.plan, self.plan.sum_desc()?, Bindings::new());
+        plan.bind(&self.inputs, &mut inputs)?;
+        let other = (!self.sum_is_result()?).then(|| plan.writing(&desc)).transpose()?;
+        let (compiled, part) = (other.as_ref().unwrap_or(&plan.compiled), Tensor::uninitialised(&desc, &plan.device)?);
+        let (output, ending) = (part.lend()?.binding, (Ending::Store, &[][..]));
+        // SAFETY: the inputs were checked, the output is new and has the descriptor that was compiled for, and the
+        // slices exist.
+        self.watched(slices.end - slices.start, |after| unsafe {
+            let Some(mut run) = compiled.begin(&inputs)? else {
+                return compiled.run_watched(&[&inputs[..], &[output]].concat(), ending, after);
+            };
+            run.clear(output)?;
+            run.slices(slices, output, ending, after)
+        })?;
+        Ok(part)
     }
 
     /// The result as a mantissa and a power of two, for a plan made with [`Einsum::rescale`](super::Einsum::rescale).
@@ -145,12 +231,22 @@ impl<'a> Job<'a> {
         if !self.plan.compiled.options.rescale {
             return Err(Error::descriptor("the plan does not rescale; make it with `Einsum::rescale`"));
         }
-        let Part { tensor, exponent } = self.gather(None)?.normalised(1.0)?;
-        Ok((tensor.to(&self.plan.device)?, if exponent == Part::ZERO { 0 } else { exponent }))
+        if self.plan.compiled.spec.is_empty() {
+            return Ok((self.part(0..1)?, 0));
+        }
+        let mut sum = self.gather(None, 0, Sum::new)?;
+        sum.normalise();
+        let exponent = sum.exponent;
+        Ok((sum.into_tensor(&self.plan.device)?, exponent))
     }
 
     fn is_direct(&self) -> bool {
         self.devices.is_empty() && self.checkpoint.is_none()
+    }
+
+    /// Whether the host adds up the slices. With no terms there is nothing to share or to save.
+    fn is_shared(&self) -> bool {
+        !self.is_direct() && !self.plan.compiled.spec.is_empty()
     }
 
     fn report(&mut self, progress: Progress) -> Result<()> {

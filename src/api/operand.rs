@@ -1,6 +1,6 @@
 //! What calls accept as inputs and outputs.
 
-use super::Device;
+use super::{Device, View};
 use crate::backend::{Binding, Memory};
 use crate::error::Result;
 use crate::spec::{TensorDesc, Window};
@@ -52,6 +52,11 @@ impl<'a> Loan<'a> {
         let offset = desc.span().0;
         let memory = Memory::Host(origin.wrapping_sub(offset * desc.dtype().size()));
         Loan { desc: Desc::Owned(Box::new(desc)), binding: Binding { memory, offset }, device: Device::host() }
+    }
+
+    pub(super) fn view(&self) -> View<'a> {
+        let window = Window { desc: self.desc().clone(), offset: self.binding.offset };
+        View { window, memory: self.binding.memory, device: self.device }
     }
 
     #[inline]

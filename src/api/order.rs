@@ -3,8 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::error::{Error, Result};
-use crate::order::{Network, Tree, file, path, svg};
+use crate::error::Result;
+use crate::order::file::Saved;
+use crate::order::{Network, Tree, path, svg};
 use crate::types::Label;
 
 /// The order in which a network's operands are contracted, and how it is sliced. It holds no kernel, so it can be saved
@@ -68,24 +69,25 @@ impl Order {
 
     /// The order and its network as versioned JSON.
     pub fn to_json(&self) -> String {
-        self.json().to_string()
+        // Lists of numbers and labels always have a text.
+        serde_json::to_string(&self.saved()).unwrap_or_default()
     }
 
-    pub(super) fn json(&self) -> serde_json::Value {
-        file::write(&self.network, &self.labels, &self.tree)
+    pub(super) fn saved(&self) -> Saved {
+        Saved::new(&self.network, &self.labels, &self.tree)
     }
 
     /// Reads what [`Order::to_json`] wrote.
     ///
     /// # Errors
-    /// [`Error::Path`] if the text is not a saved order, has a later version, or does not fit its own network.
+    /// [`Error::Path`](crate::Error::Path) if the text is not a saved order, has a later version, does not fit its own
+    /// network, or has more than 32 MiB or 2,000,000 values.
     pub fn from_json(text: &str) -> Result<Order> {
-        let json = serde_json::from_str(text.trim_start_matches('\u{feff}'));
-        Order::parse(&json.map_err(|error| Error::Path { reason: format!("the saved order is not JSON: {error}") })?)
+        Order::from_saved(Saved::parse(text)?)
     }
 
-    pub(super) fn parse(json: &serde_json::Value) -> Result<Order> {
-        file::read(json).map(|(network, labels, tree)| Order::new(network, labels, tree))
+    pub(super) fn from_saved(saved: Saved) -> Result<Order> {
+        saved.check().map(|(network, labels, tree)| Order::new(network, labels, tree))
     }
 
     /// A picture of the tree, weighted by cost, and of the memory over the steps.

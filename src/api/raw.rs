@@ -10,6 +10,7 @@ use crate::spec::{TensorDesc, Window};
 
 impl Einsum {
     /// Checks the operands' descriptors and gives the result's, without planning. A free layout is given as row-major.
+    /// Constants may be left out, as for [`Einsum::plan`].
     ///
     /// ```
     /// use einfold::{DType, Einsum, TensorDesc};
@@ -21,7 +22,8 @@ impl Einsum {
     /// # Errors
     /// Those of [`Einsum::plan`] that depend on no device.
     pub fn result_desc(&self, inputs: &[TensorDesc]) -> Result<TensorDesc> {
-        Ok(self.bind(inputs)?.output.desc)
+        let every = inputs.len() == self.expression.inputs.len();
+        Ok(if every { self.bind(inputs) } else { self.bind_with_constants(inputs) }?.output.desc)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Copies of a tensor: dense, on another device, or as plain vectors.
 
 use super::{Device, Tensor, contract};
-use crate::backend::Memory;
+use crate::backend::{Buffer, HostBuffer, Memory};
 use crate::error::{Error, Result};
 use crate::plan::check_dtypes;
 use crate::spec::{TensorDesc, Window};
@@ -59,6 +59,12 @@ impl Tensor {
                 // SAFETY: the span lies inside the storage, which is written in full and not written now.
                 device.backend().upload(unsafe { std::slice::from_raw_parts(base.add(start), bytes) })
             }
+            Memory::Device(_) if device.is_cpu() => {
+                let buffer = HostBuffer::initialised(bytes).ok_or_else(|| host_exhausted(bytes))?;
+                // SAFETY: the buffer is new, and has that many initialised bytes.
+                let into = unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr(), bytes) };
+                self.download_into(start, into).map(|()| Buffer::Host(buffer))
+            }
             Memory::Device(_) => device.backend().upload(&self.download::<u8>(start, bytes)?),
         }?;
         Ok(Tensor::over(buffer, bytes, Window { desc: desc.clone(), offset: before }, device))
@@ -89,19 +95,25 @@ impl Tensor {
     /// `bytes` of the storage from `start` on. `T` is `u8` or the tensor's own type.
     fn download<T: Element>(&self, start: usize, bytes: usize) -> Result<Vec<T>> {
         let mut data = Vec::new();
-        data.try_reserve_exact(bytes / size_of::<T>()).map_err(|_| Error::OutOfMemory {
-            device: "cpu".into(),
-            requested: bytes,
-            total: Device::host().total_memory(),
-        })?;
+        data.try_reserve_exact(bytes / size_of::<T>()).map_err(|_| host_exhausted(bytes))?;
         data.resize(bytes / size_of::<T>(), T::default());
-        // SAFETY: elements have no padding, and any bytes are valid for them but bool's, which are mended below.
+        // SAFETY: elements have no padding, and any bytes are valid for them but bool's, which are mended.
         let raw = unsafe { std::slice::from_raw_parts_mut(data.as_mut_ptr().cast::<u8>(), bytes) };
-        // SAFETY: the memory is the device's own, and the callers' bytes lie inside it.
-        let outcome = unsafe { self.device().backend().download(self.storage.buffer.memory(), start, raw) };
-        if self.dtype() == DType::Bool {
-            raw.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
-        }
-        outcome.map(|()| data)
+        self.download_into(start, raw).map(|()| data)
     }
+
+    /// Fills `into` from byte `start` of the storage on. Whatever happens, the bytes of bools are 0 or 1.
+    pub(super) fn download_into(&self, start: usize, into: &mut [u8]) -> Result<()> {
+        assert!(start + into.len() <= self.storage.bytes, "the callers' bytes lie inside the storage");
+        // SAFETY: the memory is the device's own, and the bytes were just checked.
+        let outcome = unsafe { self.device().backend().download(self.storage.buffer.memory(), start, into) };
+        if self.dtype() == DType::Bool {
+            into.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        outcome
+    }
+}
+
+pub(super) fn host_exhausted(requested: usize) -> Error {
+    Error::OutOfMemory { device: "cpu".into(), requested, total: Device::host().total_memory() }
 }

@@ -1,75 +1,137 @@
 //! An order with its network, as JSON.
 
-use serde_json::{Value, json};
+use std::fmt;
 
-use super::{Network, Tree, path};
+use serde::de::{self, Deserializer, MapAccess, Visitor};
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::{Network, Tree, json, path};
 use crate::error::{Error, Result};
-use crate::types::{Label, Modes, limits};
+use crate::types::{Label, Mode, Modes, limits};
 
 const FORMAT: &str = "einfold-order";
 const VERSION: u64 = 1;
+
+/// An order as it is stored, and not yet checked. Modes are their numbers, and `labels` says what each is called.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Saved {
+    extents: Vec<usize>,
+    format: String,
+    inputs: Vec<Vec<Mode>>,
+    labels: Vec<Name>,
+    output: Vec<Mode>,
+    path: Vec<Vec<usize>>,
+    sliced: Vec<(Mode, usize)>,
+    version: u64,
+}
 
 fn bad(what: &str) -> Error {
     Error::Path { reason: format!("the saved order {what}") }
 }
 
-/// Modes are written as their numbers, and `labels` says what each is called.
-pub(crate) fn write(network: &Network, labels: &[Label], tree: &Tree) -> Value {
-    let label = |label: &Label| match *label {
-        Label::Char(name) => json!(name.to_string()),
-        Label::Int(number) => json!(number),
-        Label::Ellipsis(back) => json!({ "ellipsis": back }),
-    };
-    json!({
-        "format": FORMAT,
-        "version": VERSION,
-        "labels": labels.iter().map(label).collect::<Vec<_>>(),
-        "extents": network.extents,
-        "inputs": network.inputs.iter().map(|modes| &modes[..]).collect::<Vec<_>>(),
-        "output": network.output[..],
-        "path": tree.pairs,
-        "sliced": tree.sliced,
-    })
+impl Saved {
+    pub fn new(network: &Network, labels: &[Label], tree: &Tree) -> Saved {
+        Saved {
+            extents: network.extents.clone(),
+            format: FORMAT.into(),
+            inputs: network.inputs.iter().map(|modes| modes.to_vec()).collect(),
+            labels: labels.iter().copied().map(Name).collect(),
+            output: network.output.to_vec(),
+            path: tree.pairs.iter().map(Vec::from).collect(),
+            sliced: tree.sliced.clone(),
+            version: VERSION,
+        }
+    }
+
+    pub fn parse(text: &str) -> Result<Saved> {
+        json::read(text.trim_start_matches('\u{feff}').as_bytes(), FORMAT, VERSION).map_err(|what| bad(&what))
+    }
+
+    /// Checks everything, so the order is valid for the network.
+    pub fn check(self) -> Result<(Network, Vec<Label>, Tree)> {
+        let Saved { extents, format, inputs, labels, output, path, sliced, version } = self;
+        let invalid = |key: &str| bad(&format!("has no valid \"{key}\""));
+        if (format.as_str(), version) != (FORMAT, VERSION) {
+            return Err(invalid("version"));
+        }
+        if !(1..=limits::OPERANDS).contains(&inputs.len()) {
+            return Err(bad(&format!("must have 1 to {} inputs", limits::OPERANDS)));
+        }
+        if inputs.iter().chain([&output]).any(|term| term.len() > limits::RANK) {
+            return Err(bad(&format!("has a tensor with more than the limit of {} axes", limits::RANK)));
+        }
+        if extents.contains(&0) || labels.len() != extents.len() {
+            return Err(invalid("extents"));
+        }
+        // By mode: the last list that named it.
+        let mut seen = vec![0u32; extents.len()];
+        let mut lists = 0;
+        let mut distinct = |modes: &mut dyn Iterator<Item = Mode>, key: &str| {
+            lists += 1;
+            for mode in modes {
+                *seen.get_mut(mode).filter(|last| **last != lists).ok_or_else(|| invalid(key))? = lists;
+            }
+            Ok(())
+        };
+        inputs.iter().try_for_each(|term| distinct(&mut term.iter().copied(), "inputs"))?;
+        distinct(&mut output.iter().copied(), "output")?;
+        distinct(&mut sliced.iter().map(|cut| cut.0), "sliced")?;
+        if !sliced.iter().all(|&(mode, block)| (1..=extents[mode]).contains(&block)) {
+            return Err(invalid("sliced"));
+        }
+        let pairs = path::from_ssa(inputs.len(), &path)?;
+        let inputs = inputs.into_iter().map(Modes::from).collect();
+        let network = Network { inputs, output: output.into(), extents, groups: Vec::new() };
+        Ok((network, labels.into_iter().map(|name| name.0).collect(), Tree { pairs, sliced }))
+    }
 }
 
-/// Checks everything, so the order is valid for the network.
-pub(crate) fn read(json: &Value) -> Result<(Network, Vec<Label>, Tree)> {
-    if json["format"] != FORMAT {
-        return Err(bad(&format!("lacks \"format\": \"{FORMAT}\"")));
-    }
-    if json["version"] != VERSION {
-        return Err(bad(&format!("has version {}, and this einfold reads version {VERSION}", json["version"])));
-    }
-    let number = |value: &Value| value.as_u64().and_then(|number| usize::try_from(number).ok());
-    let extents = field(json, "extents", |value| number(value).filter(|&extent| extent > 0))?;
-    let labels = field(json, "labels", |value| match value {
-        Value::String(name) => name.parse().ok().map(Label::Char),
-        Value::Object(_) => number(&value["ellipsis"]).map(Label::Ellipsis),
-        _ => value.as_i64().map(Label::Int),
-    })?;
-    let mode = |value: &Value| number(value).filter(|&mode| mode < extents.len());
-    let term = |value: &Value| {
-        let modes: Modes = list(value, mode).filter(|modes| modes.len() <= limits::RANK)?.into();
-        modes.iter().enumerate().all(|(at, mode)| !modes[..at].contains(mode)).then_some(modes)
-    };
-    let inputs = field(json, "inputs", term)?;
-    let output = term(&json["output"]).ok_or_else(|| bad("has no valid \"output\""))?;
-    if labels.len() != extents.len() || !(1..=limits::OPERANDS).contains(&inputs.len()) {
-        return Err(bad("has the wrong number of labels or of inputs"));
-    }
-    let pairs = path::from_ssa(inputs.len(), &field(json, "path", |step| list(step, number))?)?;
-    let mut cut = vec![false; extents.len()];
-    let sliced = field(json, "sliced", |entry| {
-        let (mode, block) = (mode(&entry[0])?, number(&entry[1])?);
-        ((1..=extents[mode]).contains(&block) && !std::mem::replace(&mut cut[mode], true)).then_some((mode, block))
-    })?;
-    Ok((Network { inputs, output, extents, groups: Vec::new() }, labels, Tree { pairs, sliced }))
+/// A label as a string of one character, an integer, or `{"ellipsis": n}`.
+struct Name(Label);
+
+#[derive(Deserialize, Serialize)]
+struct Hidden {
+    ellipsis: usize,
 }
 
-fn list<T>(value: &Value, each: impl FnMut(&Value) -> Option<T>) -> Option<Vec<T>> {
-    value.as_array()?.iter().map(each).collect()
+impl Serialize for Name {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Label::Char(name) => serializer.serialize_char(name),
+            Label::Int(number) => serializer.serialize_i64(number),
+            Label::Ellipsis(ellipsis) => Hidden { ellipsis }.serialize(serializer),
+        }
+    }
 }
 
-fn field<T>(json: &Value, key: &str, each: impl FnMut(&Value) -> Option<T>) -> Result<Vec<T>> {
-    list(&json[key], each).ok_or_else(|| bad(&format!("has no valid \"{key}\"")))
+impl<'de> Deserialize<'de> for Name {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Name, D::Error> {
+        deserializer.deserialize_any(Labels).map(Name)
+    }
+}
+
+struct Labels;
+
+impl<'de> Visitor<'de> for Labels {
+    type Value = Label;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a label")
+    }
+
+    fn visit_str<E: de::Error>(self, name: &str) -> Result<Label, E> {
+        name.parse().map(Label::Char).map_err(E::custom)
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Label, E> {
+        Ok(Label::Int(number))
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Label, E> {
+        number.try_into().map(Label::Int).map_err(E::custom)
+    }
+
+    fn visit_map<Map: MapAccess<'de>>(self, map: Map) -> Result<Label, Map::Error> {
+        Hidden::deserialize(de::value::MapAccessDeserializer::new(map)).map(|hidden| Label::Ellipsis(hidden.ellipsis))
+    }
 }

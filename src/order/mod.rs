@@ -7,6 +7,7 @@ pub(crate) mod file;
 mod graph;
 mod greedy;
 mod improve;
+pub(crate) mod json;
 mod measure;
 mod partition;
 pub(crate) mod path;

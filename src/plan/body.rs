@@ -45,7 +45,7 @@ impl Body {
         }
     }
 
-    fn sliced(&self) -> Option<&Sliced> {
+    pub fn sliced(&self) -> Option<&Sliced> {
         if let Body::Sliced(sliced) = self { Some(sliced) } else { None }
     }
 

@@ -97,6 +97,15 @@ impl Grid {
         graph
     }
 
+    /// Each sliced mode, with the first index of `slice` along it and its extent there.
+    pub fn ranges(&self, mut slice: u64) -> impl Iterator<Item = (Mode, usize, usize)> {
+        self.axes.iter().map(move |axis| {
+            let at = slice % axis.count;
+            slice /= axis.count;
+            (axis.mode, at as usize * axis.block, if at + 1 == axis.count { axis.last } else { axis.block })
+        })
+    }
+
     /// Reports by how many elements each argument moves for `slice`, in parts, and returns the slice's shape.
     pub fn locate(&self, mut slice: u64, mut shift: impl FnMut(usize, isize)) -> usize {
         let (mut shape, mut bit) = (0, 1);

@@ -1,5 +1,6 @@
 //! Tries orders, lowers and prices them until one fits the memory limit, and compiles it.
 
+mod blocks;
 mod body;
 mod cache;
 mod choose;
@@ -19,11 +20,13 @@ mod variants;
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use self::blocks::{Block, Blockwise, Budget};
 use self::body::Body;
 pub(crate) use self::cache::{Cache, Memos};
 pub(crate) use self::choose::network;
 pub(crate) use self::gradient::CompiledGradient;
 pub(crate) use self::operation::CompiledOperation;
+pub(crate) use self::rescale::Scale;
 pub(crate) use self::rows::CompiledRows;
 pub(crate) use self::sliced::Run;
 pub(crate) use self::stage::Stage;

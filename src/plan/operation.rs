@@ -49,7 +49,9 @@ impl CompiledOperation {
                 let mut options = options.with_given(Given::Start(std::mem::take(&mut tree)));
                 options.memory_limit = Some(limit.saturating_sub(held));
                 sliced = Some(Compiled::new(plain, &options, backend).map_err(|error| match error {
-                    Error::MemoryLimit { needed, .. } => Error::MemoryLimit { limit, needed: needed + held },
+                    Error::MemoryLimit { needed, .. } => {
+                        Error::MemoryLimit { limit, needed: needed.saturating_add(held) }
+                    }
                     other => other,
                 })?);
             }

@@ -54,6 +54,7 @@ fn members_of_archives() {
 fn bf16_is_written_as_safetensors() {
     let (folder, weight) = (fixtures!("model.safetensors"), "model.safetensors:layer.0:weight");
     folder.fails(&["run", "--device", "cpu", "-o", "out.npy", "ij", weight], 2, &["bf16", "OUT.safetensors"]);
+    folder.succeeds(&["run", "--device", "cpu", "--rescale", "-o", "mantissa.npy", "ij", weight]);
     folder.succeeds(&["run", "--device", "cpu", "-o", "out.safetensors", "ij", weight]);
     assert!(String::from_utf8_lossy(&folder.read("out.safetensors")).contains(r#""dtype":"BF16""#));
     assert_eq!(print(&folder, "out.safetensors:result"), MATRIX);
@@ -95,6 +96,22 @@ fn truncated_and_damaged_files_are_refused() {
     refused(&folder, "flipped.npz", "checksum");
 }
 
+/// A zip archive whose directory lists so many empty members.
+#[cfg(target_os = "linux")]
+fn crowded_archive(members: u64) -> Vec<u8> {
+    let mut bytes = [&b"PK\x03\x04"[..], &vec![0; 26 + members as usize]].concat();
+    let start = bytes.len() as u64;
+    for member in 0..members {
+        bytes.extend([&b"PK\x01\x02"[..], &[0; 24], &[6, 0], &[0; 16], format!("{member:06}").as_bytes()].concat());
+    }
+    let end = bytes.len() as u64;
+    let numbers = |numbers: &[u64]| numbers.iter().flat_map(|number| number.to_le_bytes()).collect::<Vec<u8>>();
+    let counts = numbers(&[members, members, end - start, start]);
+    bytes.extend([&b"PK\x06\x06"[..], &numbers(&[44]), &[45, 0, 45, 0], &[0; 8], &counts].concat());
+    bytes.extend([&b"PK\x06\x07"[..], &[0; 4], &numbers(&[end]), &[1, 0, 0, 0]].concat());
+    [&bytes[..], b"PK\x05\x06", &[0; 4], &[0xFF; 12], &[0; 2]].concat()
+}
+
 /// The program may take 100 MB in all, so these refusals allocate nothing like what the headers claim.
 #[cfg(target_os = "linux")]
 #[test]
@@ -116,6 +133,10 @@ fn hostile_headers_cost_little() {
         (member("4", 5), "does not fill"),
         (member(&format!("{}1", "1,".repeat(4_000_000)), 1), "limit is 1024"),
         (safetensors(&format!(r#"{{"x":{}"#, "[".repeat(1_000_000))), "damaged"),
+        (safetensors(&format!(r#"{{{}"":0}}"#, r#""":["",[],[0,0]],"#.repeat(480_000))), "damaged"),
+        (safetensors(&format!(r#"{{"{}":["\u0001",[],[0,0]]}}"#, "\x7f".repeat(8_000_000))), "not supported"),
+        (crowded_archive(600_000), "limit of 8388608 bytes"),
+        (crowded_archive(180_000), "limit of 8388608 bytes"),
     ];
     let folder = Folder::new();
     for (bytes, cause) in table {
@@ -134,14 +155,51 @@ fn hostile_json_costs_little() {
         (network("[],".repeat(5_000_000)), "500000 values"),
         (network("[0],".repeat(100_000)), "100000 operands"),
         (network(format!("[{}0],", "0,".repeat(400_000))), "limit is 1024"),
-        ("[".repeat(400_000), "recursion limit"),
+        (network(format!("\"{}\",", "0".repeat(1000)).repeat(30_000)), "500000 labels"),
+        (network(r#"{"a":0},"#.repeat(240_000)), "20000 objects"),
+        (network("[[[[0]]]],".repeat(90_000)), "200000 lists"),
+        (network(format!("[\"{}\"],", "\x7f".repeat(30 << 20))), "bytes in a string"),
+        ("[".repeat(100_000), "recursion limit"),
         (" ".repeat(33 << 20), "limit of 33554432 bytes"),
     ];
-    let folder = Folder::new();
     for (text, cause) in table {
-        folder.write("hostile.json", text);
-        let output = folder.shell(r#"ulimit -d 100000; "$0" plan hostile.json"#);
-        let message = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(2) && message.contains(cause), "{cause}: {message}");
+        refused_cheaply(&text, "plan hostile.json", cause);
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn hostile_orders_and_checkpoints_cost_little() {
+    let order = |inputs: String| {
+        let rest = r#""labels":[0],"extents":[1],"output":[],"path":[],"sliced":[]"#;
+        format!(r#"{{"format":"einfold-order","version":1,"inputs":[{inputs}[]],{rest}}}"#)
+    };
+    let table = [
+        (order(format!("[{}0],", "0,".repeat(30_000_000))), "limit of 33554432 bytes"),
+        (order(format!("[{}0],", "0,".repeat(15_000_000))), "2000000 values"),
+        (order("[0],".repeat(500_000)), "400000 lists"),
+        (order(format!("\"{}\",", "\x7f".repeat(30 << 20))), "bytes in a string"),
+        (order("[0],".repeat(390_000) + &" ".repeat(30 << 20)), "100000 inputs"),
+        (order(format!("[{}0],", "0,".repeat(1_900_000))), "1024 axes"),
+    ];
+    for (text, cause) in table {
+        refused_cheaply(&text, "plan i --shapes 1 --device cpu --order hostile.json", cause);
+        let run = r#"{"dtype":"","little_endian":true,"operands":"","operation":"","rescaled":false}"#;
+        let header = format!(
+            r#"{{"format":"einfold-checkpoint","version":1,"checksum":"","chunks":1,"done":0,"exponent":0,"run":{run},"order":{text}}}"#
+        );
+        refused_cheaply(&header, "run --device cpu --checkpoint hostile.json i x.npy", cause);
+    }
+}
+
+/// Checks that a command, held to 100 MB, refuses `text` as the file `hostile.json`.
+#[cfg(target_os = "linux")]
+#[track_caller]
+fn refused_cheaply(text: &str, command: &str, cause: &str) {
+    let folder = Folder::new();
+    folder.write("hostile.json", text);
+    folder.write("x.npy", crate::program::counting(&[1]));
+    let output = folder.shell(&format!(r#"ulimit -d 100000; "$0" {command}"#));
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(2) && message.contains(cause), "{cause}: {message:.500}");
 }

@@ -2,9 +2,12 @@
 
 use std::ops::ControlFlow;
 
-use einfold::{DType, Device, Einsum, Error, Order, Plan, Progress, Tensor, contract_into};
+use einfold::{
+    DType, Device, Einsum, Error, Operand, Order, Plan, Progress, ResultLayout, Semiring, Tensor, contract_into,
+};
 
 use crate::devices::devices;
+use crate::reference::{Case, Dice, Oracle};
 use crate::slicing::Problem;
 
 /// Has sliced labels of both kinds, and short last slices.
@@ -112,4 +115,56 @@ fn a_checkpoint_of_version_1_resumes() {
     let skips_work = |at: Progress| if at.done == 8 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
     let result = plan.job(&[&x, &x]).checkpoint(&file).progress(skips_work).run().unwrap();
     assert_eq!(result.to_vec::<i32>().unwrap(), [204]);
+}
+
+#[test]
+fn random_cases_agree_with_the_oracle_when_shared() {
+    for device in devices() {
+        let (cases, mut ran) = (if device.is_cpu() { 400 } else { 12 }, 0);
+        for seed in 0..cases {
+            let mut dice = Dice::new(seed, &[]);
+            let Case { expression, operands, .. } = Case::draw(&mut dice, 1 << 10);
+            let oracle = Oracle::new(&expression, &operands);
+            let Ok(tensors) = operands.iter().map(|x| x.to(&device)).collect::<Result<Vec<_>, _>>() else { continue };
+            let inputs: Vec<&dyn Operand> = tensors.iter().map(|tensor| tensor as _).collect();
+            let einsum = Einsum::parse(&expression).unwrap().min_slices(dice.pick(&[1, 3, 10]));
+            let einsum =
+                einsum.result_layout(if dice.one_in(4) { ResultLayout::ColumnMajor } else { ResultLayout::RowMajor });
+            let einsum = einsum.memory_limit(dice.pick(&[2000, 20_000, 1 << 30]));
+            let plan = einsum.plan(&tensors.iter().map(Tensor::desc).collect::<Vec<_>>(), &device);
+            match plan.and_then(|plan| plan.job(&inputs).devices(&[device.clone(), Device::cpu()]).run()) {
+                Ok(result) => oracle.check(&result).unwrap_or_else(|fault| panic!("seed {seed} on {device}: {fault}")),
+                Err(Error::MemoryLimit { limit, needed, .. }) if needed > limit => continue,
+                Err(Error::UnsupportedDType { .. }) if !device.is_cpu() => continue,
+                Err(error) => panic!("seed {seed} on {device}: {error}"),
+            }
+            ran += 1;
+        }
+        assert!(2 * ran > cases, "only {ran} cases ran on {device}");
+    }
+}
+
+#[test]
+fn a_shared_run_that_cannot_fit_names_a_limit_that_does() {
+    let problem = Problem::new("ab,bc->ac", &[&[40, 3], &[3, 50]], DType::F16, &Device::cpu());
+    let run = |limit| {
+        let plan = problem.einsum.clone().memory_limit(limit).plan(&problem.descs(), &Device::cpu()).unwrap();
+        plan.job(&problem.inputs()).devices(&[Device::cpu()]).run()
+    };
+    // The sum is kept in f32, beside the result.
+    let Err(Error::MemoryLimit { needed, .. }) = run(4 * 40 * 50) else { panic!("it ran") };
+    problem.oracle.check(&run(needed).unwrap()).unwrap();
+}
+
+#[test]
+fn shared_ranges_are_those_of_one_device_in_any_semiring() {
+    for semiring in [Semiring::SumProduct, Semiring::MaxPlus, Semiring::MinPlus] {
+        let problem = Problem::new("ab,bc->ac", &[&[5, 7], &[7, 3]], DType::I32, &Device::cpu());
+        let plan = problem.einsum.clone().semiring(semiring).min_slices(40).plan(&problem.descs(), &Device::cpu());
+        let (plan, cpus) = (plan.unwrap(), [Device::cpu(), Device::cpu()]);
+        for slices in [0..1, 3..26, 26..plan.slices()] {
+            let part = |devices| plan.job(&problem.inputs()).devices(devices).run_slices(slices.clone()).unwrap();
+            assert_eq!(part(&cpus).to_bytes().unwrap(), part(&[]).to_bytes().unwrap(), "{semiring} {slices:?}");
+        }
+    }
 }

@@ -5,7 +5,8 @@ use crate::program::Folder;
 #[test]
 fn console_samples_print_what_they_show() {
     let folder = Folder::new();
-    let files: [(&str, &[u8]); 3] = [
+    let files: [(&str, &[u8]); 4] = [
+        ("examples/data/network.json", include_bytes!("../../examples/data/network.json")),
         ("examples/data/a.npy", include_bytes!("../../examples/data/a.npy")),
         ("examples/data/b.npy", include_bytes!("../../examples/data/b.npy")),
         ("benches/suites/apps-small.json", include_bytes!("../../benches/suites/apps-small.json")),
@@ -14,7 +15,12 @@ fn console_samples_print_what_they_show() {
         std::fs::create_dir_all(folder.path(name).parent().unwrap()).unwrap();
         folder.write(name, bytes);
     }
-    for page in [include_str!("../../README.md"), include_str!("../../docs/command-line.md")] {
+    let pages = [
+        include_str!("../../README.md"),
+        include_str!("../../docs/command-line.md"),
+        include_str!("../../docs/planner.md"),
+    ];
+    for page in pages {
         let blocks = page.split("```console\n").skip(1).map(|rest| rest.split("```").next().unwrap());
         let samples: Vec<&str> = blocks.flat_map(|block| block.split("$ ").skip(1)).collect();
         assert!(!samples.is_empty());

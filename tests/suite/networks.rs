@@ -81,3 +81,29 @@ fn run_shares_slices_keeps_a_checkpoint_and_rescales() {
     folder.write("x.npy", counting(&[3]));
     assert_eq!(folder.succeeds(&["run", "--device", "cpu", "--rescale", "i,i", "x.npy", "x.npy"]), "1.25\n* 2^2\n");
 }
+
+#[test]
+fn a_killed_run_resumes_to_the_same_bits() {
+    let folder = Folder::new();
+    folder.write("x.npy", counting(&[160, 160]));
+    let run = |state: &'static str| {
+        let start = ["run", "--device", "cpu", "--min-slices", "1000", "--checkpoint", state, "ab,ac,ad,bc,bd,cd->a"];
+        [&start[..], &["x.npy"; 6]].concat()
+    };
+    let done = || {
+        let bytes = std::fs::read(folder.path("killed")).ok()?;
+        serde_json::from_slice::<Value>(bytes.split(|&byte| byte == b'\n').next()?).ok()?["done"].as_u64()
+    };
+    // The first checkpoint is written before any slice runs; the kill comes at some time after it.
+    let mut child = folder.command(&run("killed")).stdout(std::process::Stdio::null()).spawn().unwrap();
+    while done().is_none() {
+        assert!(child.try_wait().unwrap().is_none() || done().is_some());
+        std::thread::yield_now();
+    }
+    child.kill().unwrap();
+    child.wait().unwrap();
+    for state in ["killed", "unbroken"] {
+        folder.succeeds(&[&run(state)[..], &["-o", &format!("{state}.npy")]].concat());
+    }
+    assert_eq!(folder.read("killed.npy"), folder.read("unbroken.npy"));
+}

@@ -102,3 +102,25 @@ fn a_picture_has_every_step_and_keeps_labels_as_text() {
     assert_eq!(svg.matches("<circle").count(), 2);
     assert!(!Einsum::parse("ii").unwrap().find_order(&[[3, 3]]).unwrap().to_svg().contains("NaN"));
 }
+
+#[test]
+fn the_order_of_the_largest_network_survives_being_saved_and_a_longer_text_is_refused() {
+    let chain: Vec<[i64; 2]> = (0..100_000).map(|at| [at, at + 1]).collect();
+    let path: Vec<[usize; 2]> = (0..99_999).map(|at| [if at == 0 { 0 } else { 99_999 + at }, at + 1]).collect();
+    let order = Einsum::from_labels(&chain, None).unwrap().ssa_path(&path).find_order(&[[2, 2]; 100_000]).unwrap();
+    assert!(Order::from_json(&order.to_json()).unwrap() == order);
+    let refusal = Order::from_json(&" ".repeat(33 << 20)).unwrap_err();
+    assert!(matches!(refusal, Error::Path { .. }) && refusal.to_string().contains("limit"), "{refusal}");
+
+    let hidden = Einsum::parse("...α,α").unwrap().find_order(&[&[2, 3][..], &[3]]).unwrap();
+    assert_eq!(Order::from_json(&hidden.to_json()).unwrap(), hidden);
+}
+
+#[test]
+fn the_default_planner_finds_the_width_of_large_lattices() {
+    for side in [60, 71, 72, 100] {
+        let (einsum, shapes) = lattice(side, 2);
+        let found = einsum.find_order(&shapes).unwrap();
+        assert!(found.log2_size() <= 1.1 * side as f64, "{found}");
+    }
+}

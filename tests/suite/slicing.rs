@@ -118,6 +118,7 @@ fn constants_are_folded_and_steer_the_order() {
         let einsum = (0..3).fold(problem.einsum.clone(), |einsum, at| einsum.constant(at, &tensors[at]));
         let plan = einsum.plan(&[tensors[3].desc()], &device).unwrap();
         assert_eq!(plan.flops(), 2.0 * 20.0 * 20.0);
+        assert_eq!(einsum.result_desc(&[tensors[3].desc()]).unwrap(), plan.output_desc());
         assert!(plan.order().ssa_path()[2].contains(&3));
         problem.oracle.check(&plan.run(&[&tensors[3]]).unwrap()).unwrap();
         assert!(matches!(plan.run(&problem.inputs()), Err(Error::InputCount { expected: 1, .. })));

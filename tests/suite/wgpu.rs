@@ -194,3 +194,12 @@ fn wgpu_runs_that_are_gathered_stay_in_order_with_uploads() {
 fn auto_never_picks_a_software_adapter() {
     assert!(!Device::auto().description().contains("software"));
 }
+
+#[test]
+fn an_adapter_that_lacks_a_dtype_gives_way_to_the_cpu() {
+    let Some(gpu) = application(Limits::default()) else { return };
+    assert_eq!(gpu.clone().or_cpu_for([DType::F32, DType::C64]), gpu);
+    assert_eq!(gpu.clone().or_cpu_for([DType::F32, DType::I64]), Device::cpu());
+    // It has both of these, but not the f64 that they promote to.
+    assert_eq!(gpu.or_cpu_for([DType::F32, DType::I32]), Device::cpu());
+}

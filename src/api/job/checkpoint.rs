@@ -1,23 +1,24 @@
 //! The file that lets a killed run resume: one line of JSON, and then the bytes of the sum so far.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 
-use super::part::Part;
-use crate::api::{Operand, Order, Tensor, contract};
+use super::digest::Digest;
+use super::sum::Sum;
+use crate::api::{Order, View};
 use crate::error::{Error, Result};
-use crate::order::Network;
+use crate::order::file::Saved;
+use crate::order::{Network, json};
 use crate::plan::{self, Compiled};
-use crate::spec::TensorDesc;
+use crate::types::limits;
 
 const FORMAT: &str = "einfold-checkpoint";
 const VERSION: u64 = 1;
-const HEADER_BYTES: u64 = 64 << 20;
 /// The file is written no more often than this, and for no more than a twentieth of the time.
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -25,26 +26,40 @@ const INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct State {
     pub order: Order,
     pub chunks: u64,
-    /// The first so many chunks are in the total.
+    /// The first so many chunks are in the sum.
     pub done: u64,
-    pub total: Option<Part>,
+}
+
+/// Everything but the network that the result depends on.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+struct Identity {
+    dtype: String,
+    little_endian: bool,
+    operands: String,
+    operation: String,
+    rescaled: bool,
+    slices: Option<[u64; 2]>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Header {
+    checksum: String,
+    chunks: u64,
+    done: u64,
+    exponent: i64,
+    format: String,
+    order: Saved,
+    run: Identity,
+    version: u64,
 }
 
 pub(super) struct Checkpoint {
     file: PathBuf,
     network: Network,
-    /// Everything but the network that the result depends on.
-    identity: Value,
+    identity: Identity,
+    /// The exponent of the sum that was loaded, and the file at the start of its bytes.
+    stored: Option<(i64, File)>,
     due: Instant,
-}
-
-/// FNV-1a of 128 bits, on words. It tells data apart that differ by accident, and is no defence against forgery.
-fn digest(hash: u128, bytes: &[u8]) -> u128 {
-    let (words, tail) = bytes.as_chunks::<8>();
-    let words = words.iter().map(|&word| u64::from_le_bytes(word)).chain(tail.iter().map(|&byte| byte.into()));
-    words
-        .chain([bytes.len() as u64])
-        .fold(hash, |hash, word| (hash ^ u128::from(word)).wrapping_mul(1 << 88 | 0x13B).rotate_left(29))
 }
 
 fn refuse(file: &Path, reason: impl Into<String>) -> Error {
@@ -56,23 +71,28 @@ fn failed(file: &Path, error: &io::Error) -> Error {
 }
 
 /// The header, and the file at the start of the sum; `None` if there is no file.
-fn open(file: &Path) -> Result<Option<(Value, impl Read + use<>)>> {
-    let mut reader = match File::open(file) {
+fn open(file: &Path) -> Result<Option<(Header, File)>> {
+    let mut opened = match File::open(file) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        opened => BufReader::new(opened.map_err(|error| failed(file, &error))?),
+        opened => opened.map_err(|error| failed(file, &error))?,
     };
-    let mut line = Vec::new();
-    reader.by_ref().take(HEADER_BYTES).read_until(b'\n', &mut line).map_err(|error| failed(file, &error))?;
-    let header = serde_json::from_slice::<Value>(&line).ok().filter(|header| header["format"] == FORMAT);
-    let header = header.ok_or_else(|| refuse(file, "it is not a checkpoint"))?;
-    if header["version"] != VERSION {
-        return Err(refuse(file, format!("it has version {}, and this einfold reads {VERSION}", header["version"])));
+    // The line is measured first, so that one past the limit takes no memory.
+    let mut read = || {
+        let length = BufReader::with_capacity(1024, &opened).take(limits::JSON_BYTES as u64 + 1).skip_until(b'\n')?;
+        let mut line = vec![0; if length > limits::JSON_BYTES { 0 } else { length }];
+        opened.rewind()?;
+        opened.read_exact(&mut line).map(|()| (length, line))
+    };
+    let (length, line) = read().map_err(|error| failed(file, &error))?;
+    if length > line.len() {
+        return Err(refuse(file, format!("its header has more than the limit of {} bytes", limits::JSON_BYTES)));
     }
-    Ok(Some((header, reader)))
+    let header = json::read(&line, FORMAT, VERSION).map_err(|what| refuse(file, format!("it {what}")))?;
+    Ok(Some((header, opened)))
 }
 
-fn order(file: &Path, header: &Value) -> Result<Order> {
-    Order::parse(&header["order"]).map_err(|error| refuse(file, error.to_string()))
+fn order(file: &Path, saved: Saved) -> Result<Order> {
+    Order::from_saved(saved).map_err(|error| refuse(file, error.to_string()))
 }
 
 impl Order {
@@ -81,89 +101,103 @@ impl Order {
     /// # Errors
     /// [`Error::Checkpoint`] if the file is something else, and [`Error::Io`].
     pub fn from_checkpoint(file: impl AsRef<Path>) -> Result<Option<Order>> {
-        open(file.as_ref())?.map(|(header, _)| order(file.as_ref(), &header)).transpose()
+        open(file.as_ref())?.map(|(header, _)| order(file.as_ref(), header.order)).transpose()
     }
 }
 
 impl Checkpoint {
-    pub fn new(
-        file: &Path,
-        compiled: &Compiled,
-        operands: &[&dyn Operand],
-        slices: Option<Range<u64>>,
-    ) -> Result<Self> {
-        let mut hash = 1;
-        for &operand in operands {
-            let dense = contract("...", &[operand])?;
-            hash = digest(digest(hash, dense.dtype().name().as_bytes()), &dense.to_bytes()?);
+    pub fn new(file: &Path, plan: &Compiled, operands: &[View<'_>], slices: Option<Range<u64>>) -> Result<Self> {
+        let strip = (plan.options.memory_limit.unwrap_or(usize::MAX) / 8).clamp(256, 16 << 20);
+        let mut digest = Digest::new();
+        for operand in operands {
+            digest.add(operand.dtype().name().as_bytes());
+            digest.end_field();
+            digest.add_elements(operand, strip)?;
+            digest.end_field();
         }
-        let spec = &compiled.spec;
-        let identity = json!({
-            "operands": format!("{hash:032x}"),
-            "dtype": spec.compute.name(),
-            "operation": format!("{:?} {:?} {:?}", spec.join, spec.reducer, spec.precision),
-            "rescaled": compiled.options.rescale,
-            "slices": slices.map(|slices| [slices.start, slices.end]),
-            "little_endian": cfg!(target_endian = "little"),
-        });
-        Ok(Checkpoint { file: file.to_owned(), network: plan::network(spec), identity, due: Instant::now() })
+        let spec = &plan.spec;
+        let identity = Identity {
+            dtype: spec.compute.name().into(),
+            little_endian: cfg!(target_endian = "little"),
+            operands: digest.to_string(),
+            operation: format!("{:?} {:?} {:?}", spec.join, spec.reducer, spec.precision),
+            rescaled: plan.options.rescale,
+            slices: slices.map(|slices| [slices.start, slices.end]),
+        };
+        Ok(Checkpoint { file: file.into(), network: plan::network(spec), identity, stored: None, due: Instant::now() })
     }
 
     pub fn refuse(&self, reason: impl Into<String>) -> Error {
         refuse(&self.file, reason)
     }
 
-    /// The stored state, whose total has the descriptor `desc`; `None` if there is no file.
-    pub fn load(&self, desc: &TensorDesc) -> Result<Option<State>> {
-        let Some((header, reader)) = open(&self.file)? else { return Ok(None) };
-        let order = order(&self.file, &header)?;
-        order.network.check_same(&self.network).map_err(|_| self.refuse("it was made for another network"))?;
-        if header["run"]["operands"] != self.identity["operands"] {
+    /// Checks the whole file, whose sum must have `bytes` bytes, and gives its state; `None` if there is no file.
+    pub fn load(&mut self, bytes: usize) -> Result<Option<State>> {
+        let Some((header, mut file)) = open(&self.file)? else { return Ok(None) };
+        let Header { checksum, chunks, done, exponent, run, .. } = header;
+        let state = State { order: order(&self.file, header.order)?, chunks, done };
+        state.order.network.check_same(&self.network).map_err(|_| self.refuse("it was made for another network"))?;
+        if run.operands != self.identity.operands {
             return Err(self.refuse("it was made for other operands"));
         }
-        if header["run"] != self.identity {
-            return Err(self.refuse(format!("it was made for the run {}", header["run"])));
+        if run != self.identity {
+            return Err(self.refuse(format!("it was made for another kind of run: {run:?}")));
         }
-        let damaged = || self.refuse("it is damaged");
-        let chunks = header["chunks"].as_u64().filter(|&chunks| chunks > 0).ok_or_else(damaged)?;
-        let done = header["done"].as_u64().filter(|&done| done <= chunks).ok_or_else(damaged)?;
-        let exponent =
-            header["exponent"].as_i64().filter(|e| (Part::ZERO..-Part::ZERO).contains(e)).ok_or_else(damaged)?;
-        let (mut bytes, most) = (Vec::new(), (desc.len() * desc.dtype().size()) as u64 + 1);
-        reader.take(most).read_to_end(&mut bytes).map_err(|error| failed(&self.file, &error))?;
-        if header["checksum"] != checksum(&order, [chunks, done, exponent as u64], &bytes) {
-            return Err(damaged());
+        let (mut digest, expected) = (state.digest(exponent), if done > 0 { bytes as u64 } else { 0 });
+        let mut read = || {
+            let start = file.stream_position()?;
+            let length = io::copy(&mut (&file).take(expected + 1), &mut digest)?;
+            file.seek(SeekFrom::Start(start)).map(|_| length)
+        };
+        let length = read().map_err(|error| failed(&self.file, &error))?;
+        digest.end_field();
+        let sensible = chunks > 0 && done <= chunks && (Sum::ZERO..-Sum::ZERO).contains(&exponent);
+        if !sensible || length != expected || checksum != digest.to_string() {
+            return Err(self.refuse("it is damaged"));
         }
-        let tensor = (done > 0).then(|| Tensor::from_bytes(&bytes, desc.shape(), desc.dtype()));
-        let total = tensor.transpose().map_err(|_| damaged())?.map(|tensor| Part { tensor, exponent });
-        Ok(Some(State { order, chunks, done, total }))
+        self.stored = (done > 0).then_some((exponent, file));
+        Ok(Some(state))
+    }
+
+    /// Replaces `total` by the sum that was loaded, if there is one.
+    pub fn restore(&mut self, total: &mut Sum) -> Result<()> {
+        let Some((exponent, mut file)) = self.stored.take() else { return Ok(()) };
+        total.exponent = exponent;
+        total.fill(|bytes| file.read_exact(bytes).map_err(|error| failed(&self.file, &error)))
     }
 
     pub fn is_due(&self) -> bool {
         Instant::now() >= self.due
     }
 
-    /// Replaces the file in one step, so that a kill leaves either the old state or the new.
-    pub fn save(&mut self, state: &State) -> Result<()> {
+    /// Replaces the file in one step, so that a kill leaves either the old state or the new. With no chunk done, there
+    /// need be no `total`.
+    pub fn save(&mut self, state: &State, total: Option<&Sum>) -> Result<()> {
         let start = Instant::now();
-        let bytes = state.total.as_ref().map_or(Ok(Vec::new()), |total| total.tensor.to_bytes())?;
-        let exponent = state.total.as_ref().map_or(0, |total| total.exponent);
-        let header = json!({
-            "format": FORMAT,
-            "version": VERSION,
-            "order": state.order.json(),
-            "run": self.identity,
-            "chunks": state.chunks,
-            "done": state.done,
-            "exponent": exponent,
-            "checksum": checksum(&state.order, [state.chunks, state.done, exponent as u64], &bytes),
-        });
+        let total = total.filter(|_| state.done > 0);
+        let (exponent, bytes) = total.map_or((0, &[][..]), |total| (total.exponent, total.bytes()));
+        let mut digest = state.digest(exponent);
+        digest.add(bytes);
+        digest.end_field();
+        let header = Header {
+            checksum: digest.to_string(),
+            chunks: state.chunks,
+            done: state.done,
+            exponent,
+            format: FORMAT.into(),
+            order: state.order.saved(),
+            run: self.identity.clone(),
+            version: VERSION,
+        };
+        let mut line = serde_json::to_vec(&header).map_err(|error| failed(&self.file, &error.into()))?;
+        line.push(b'\n');
+        json::check_size(&line).map_err(|what| self.refuse(format!("the header for this network {what}")))?;
         let mut draft = self.file.clone().into_os_string();
         draft.push(".partial");
         let write = || {
             let mut file = File::create(&draft)?;
-            file.write_all(format!("{header}\n").as_bytes())?;
-            file.write_all(&bytes)?;
+            file.write_all(&line)?;
+            file.write_all(bytes)?;
             file.sync_all()?;
             fs::rename(&draft, &self.file)
         };
@@ -176,9 +210,15 @@ impl Checkpoint {
     }
 }
 
-fn checksum(order: &Order, counters: [u64; 3], bytes: &[u8]) -> String {
-    let tree = &order.tree;
-    let numbers = tree.pairs.iter().copied().chain(tree.sliced.iter().map(|&cut| cut.into())).flatten();
-    let header: Vec<u8> = numbers.map(|number| number as u64).chain(counters).flat_map(u64::to_le_bytes).collect();
-    format!("{:032x}", digest(digest(1, &header), bytes))
+impl State {
+    /// The start of the checksum, which the bytes of the sum complete.
+    fn digest(&self, exponent: i64) -> Digest {
+        let (tree, mut digest) = (&self.order.tree, Digest::new());
+        let numbers = tree.pairs.iter().copied().chain(tree.sliced.iter().map(|&cut| cut.into())).flatten();
+        for number in numbers.map(|number| number as u64).chain([self.chunks, self.done, exponent as u64]) {
+            digest.add(&number.to_le_bytes());
+        }
+        digest.end_field();
+        digest
+    }
 }

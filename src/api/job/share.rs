@@ -1,174 +1,154 @@
-//! Slices in fixed chunks, which devices take as they become free and the host adds in order.
+//! Slices in fixed pieces, which devices take as they become free and the host adds in order.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
+use std::thread;
 use std::time::Duration;
 
 use super::checkpoint::{Checkpoint, State};
-use super::part::Part;
-use super::{Job, Pacer, Progress};
-use crate::api::operand::Source;
+use super::sum::Sum;
+use super::worker::{Piece, Queue, Worker};
+use super::{Job, Progress};
 use crate::api::plan::Bindings;
-use crate::api::{Device, Operand, Order, Tensor, contract};
-use crate::backend::Binding;
+use crate::api::{Operand, View};
 use crate::error::{Error, Result};
-use crate::plan::{Compiled, Given, Run};
-use crate::program::Ending;
 use crate::spec::TensorDesc;
-use crate::types::Unary;
+use crate::types::Reducer;
 
-/// A run has at most this many chunks, and fewer if together their parts would have more bytes than the next figure.
+/// A run has at most this many chunks, and fewer if a block for each would make more bytes than the next figure.
 const MOST_CHUNKS: u64 = 4096;
-const PARTS_BYTES: u64 = 1 << 30;
+const PIECES_BYTES: u64 = 1 << 30;
 /// The watcher is called at least this often.
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
-/// What the devices and the host share.
-struct Queue {
-    slices: Range<u64>,
-    chunks: u64,
-    /// The first chunk that no device has taken.
-    next: AtomicU64,
-    /// The slices that are finished.
-    done: AtomicU64,
-    stop: AtomicBool,
+/// A piece and the number of the worker that made it, or why a worker gave up.
+type Delivery = Result<(Piece, usize)>;
+
+/// The sum so far.
+struct Ledger {
+    total: Sum,
+    reducer: Reducer,
+    state: State,
+    /// The first slice that is not in the total.
+    next: u64,
+    checkpoint: Option<Checkpoint>,
 }
 
-impl Queue {
-    /// How many slices come before `chunk`.
-    fn before(&self, chunk: u64) -> u64 {
-        (u128::from(self.slices.end - self.slices.start) * u128::from(chunk) / u128::from(self.chunks)) as u64
+impl Ledger {
+    /// Adds the piece that comes next, and gives back its buffer.
+    fn add(&mut self, Piece { slices, block, sum }: Piece, queue: &Queue) -> Result<Sum> {
+        self.total.merge(block.offset(self.total.strides()), &sum, &block, self.reducer);
+        self.next = slices.end;
+        self.state.done += u64::from(self.next == queue.start(self.state.done + 1));
+        if self.checkpoint.as_ref().is_some_and(Checkpoint::is_due) {
+            self.save(queue)?;
+        }
+        Ok(sum)
+    }
+
+    /// Saves the checkpoint, unless a chunk is only partly in the total.
+    fn save(&mut self, queue: &Queue) -> Result<()> {
+        let checkpoint = self.checkpoint.as_mut().filter(|_| self.next == queue.start(self.state.done));
+        checkpoint.map_or(Ok(()), |checkpoint| checkpoint.save(&self.state, Some(&self.total)))
     }
 }
 
-/// One device's kernels and operands.
-struct Worker<'a> {
-    device: Device,
-    compiled: Arc<Compiled>,
-    /// Empty if the device reaches the caller's own.
-    copies: Vec<Tensor>,
-    originals: &'a [Binding<'a>],
-}
-
-// SAFETY: the bindings are of operands, which are only read, and which stay borrowed until the threads have ended.
-unsafe impl Sync for Worker<'_> {}
-
 impl Job<'_> {
-    /// The sum of `slices`, or of all of them.
-    pub(super) fn gather(&mut self, slices: Option<Range<u64>>) -> Result<Part> {
-        let plan = self.plan;
-        let mut bindings = Bindings::new();
-        plan.bind(&self.inputs, &mut bindings)?;
-        let constants = plan.constants.iter().flat_map(|constants| &constants.tensors);
-        let operands: Vec<&dyn Operand> = self.inputs.iter().copied().chain(constants.map(|c| c as _)).collect();
-        let desc = TensorDesc::new(plan.compiled.spec.output.desc.shape(), plan.compiled.spec.compute)?;
+    /// The sum of `slices`, or of all of them, in the memory that `total` gives once all is checked. `held` bytes of
+    /// the memory limit are taken already. The contraction has terms to compute.
+    pub(super) fn gather(
+        &mut self,
+        slices: Option<Range<u64>>,
+        held: usize,
+        total: impl FnOnce(&TensorDesc) -> Result<Sum>,
+    ) -> Result<Sum> {
+        let (plan, compiled, desc) = (self.plan, &*self.plan.compiled, self.plan.sum_desc()?);
+        plan.bind(&self.inputs, &mut Bindings::new())?;
+        let constants = plan.constants.iter().flat_map(|constants| &constants.tensors).map(|c| c as &dyn Operand);
+        let operands = self.inputs.iter().copied().chain(constants).map(|operand| Ok(operand.lend()?.view()));
+        let operands: Vec<View<'_>> = operands.collect::<Result<_>>()?;
 
-        let mut checkpoint = match &self.checkpoint {
-            Some(file) => Some(Checkpoint::new(file, &plan.compiled, &operands, slices.clone())?),
-            None => None,
-        };
-        let stored = checkpoint.as_ref().map(|checkpoint| checkpoint.load(&desc)).transpose()?.flatten();
-        let order = stored.as_ref().map_or_else(|| plan.compiled_order(), |state| state.order.clone());
+        let checkpoint =
+            self.checkpoint.as_ref().map(|file| Checkpoint::new(file, compiled, &operands, slices.clone()));
+        let mut checkpoint = checkpoint.transpose()?;
+        let stored = checkpoint.as_mut().map(|file| file.load(desc.len() * desc.dtype().size())).transpose()?.flatten();
+        let mut order = stored.as_ref().map_or_else(|| plan.compiled_order(), |state| state.order.clone());
         let devices = if self.devices.is_empty() { std::slice::from_ref(&plan.device) } else { &self.devices };
-        let worker = |device| self.worker(device, &order, &desc, &operands, &bindings);
-        let workers: Vec<Worker> = devices.iter().map(worker).collect::<Result<_>>()?;
+        let budget = Worker::budget(compiled, held);
+        // Slices that a checkpoint or the caller has numbered stay as they are.
+        for device in devices.iter().filter(|_| stored.is_none() && slices.is_none()) {
+            order.tree = budget.fit(compiled, order.tree, device.backend())?;
+        }
+        let worker = |device| Worker::new((compiled, &plan.device), &order.tree, budget, &operands, device);
+        let workers: Vec<Worker<'_>> = devices.iter().map(worker).collect::<Result<_>>()?;
 
-        let count = workers[0].compiled.slices();
-        let (direct, whole) = (self.is_direct() && self.watcher.is_none(), slices.is_none());
-        let slices = slices.unwrap_or(0..count);
-        let affordable = (PARTS_BYTES / (desc.len() * desc.dtype().size()).max(1) as u64).clamp(8, MOST_CHUNKS);
-        let chunks = if self.is_direct() { 1 } else { affordable.min(slices.end - slices.start) };
-        let mut state = stored.unwrap_or(State { order, chunks, done: 0, total: None });
+        let (count, block) = (workers[0].plan.compiled.slices(), &workers[0].plan.block);
+        let (renumbered, slices) = (slices.is_some() && count != plan.slices(), slices.unwrap_or(0..count));
+        let affordable = (PIECES_BYTES / (block.len() * block.dtype().size()) as u64).clamp(8, MOST_CHUNKS);
+        let blocks = count / workers[0].plan.block_of(0).end;
+        let wanted = if self.is_direct() { 1 } else { affordable.max(blocks).min(slices.end - slices.start) };
+        let is_new = stored.is_none();
+        let state = stored.unwrap_or(State { order, chunks: wanted, done: 0 });
         if let Some(checkpoint) = &mut checkpoint {
-            if (!whole && count != plan.slices()) || state.chunks > slices.end - slices.start {
+            if renumbered || state.chunks > slices.end - slices.start {
                 return Err(checkpoint.refuse("its slices are not those of this run"));
             }
             // An unwritable file shows itself now, and not after hours.
-            checkpoint.save(&state)?;
-        }
-        let (next, done, stop) = (AtomicU64::new(state.done), AtomicU64::new(0), AtomicBool::new(false));
-        let queue = Queue { slices, chunks: state.chunks, next, done, stop };
-        queue.done.store(queue.before(state.done), Relaxed);
-        if direct {
-            workers[0].work(&queue, &mut |_, part| state.total = Some(part))?;
-            return state.total.ok_or(Error::Cancelled);
+            is_new.then(|| checkpoint.save(&state, None)).transpose()?;
         }
 
-        let outcome = std::thread::scope(|scope| {
-            // The receiver is dropped first, also in a panic, which frees any device that is waiting to deliver.
-            let (sender, receiver) = mpsc::sync_channel(0);
-            for worker in &workers {
-                let (sender, queue) = (sender.clone(), &queue);
-                scope.spawn(move || {
-                    let mut deliver =
-                        |chunk, part| _ = queue.stop.fetch_or(sender.send(Ok((chunk, part))).is_err(), Relaxed);
-                    if let Err(error) = worker.work(queue, &mut deliver) {
-                        sender.send(Err(error)).ok();
-                    }
-                });
-            }
+        let (queue, reducer) = (Queue::new(slices, state.chunks, state.done), compiled.spec.reducer);
+        let mut total = total(&desc)?;
+        total.clear(reducer, compiled.options.rescale);
+        checkpoint.as_mut().map(|checkpoint| checkpoint.restore(&mut total)).transpose()?;
+        let mut ledger = Ledger { total, reducer, next: queue.start(state.done), state, checkpoint };
+        let outcome = if self.is_direct() && self.watcher.is_none() {
+            workers[0].work(&queue, &mut |piece| ledger.add(piece, &queue))
+        } else {
+            self.share(&workers, &queue, &mut ledger)
+        };
+        outcome.and(ledger.save(&queue)).map(|()| ledger.total)
+    }
+
+    /// Runs each worker on a thread of its own.
+    fn share(&mut self, workers: &[Worker<'_>], queue: &Queue, ledger: &mut Ledger) -> Result<()> {
+        thread::scope(|scope| {
+            // The host's ends of the channels are dropped first, also in a panic, which frees any waiting worker.
+            let ((sender, receiver), mut returns) = (mpsc::sync_channel(0), Vec::new());
+            let started = workers.iter().enumerate().try_for_each(|(number, worker)| {
+                let (sender, (give_back, returned)) = (sender.clone(), mpsc::channel());
+                returns.push(give_back);
+                let serve = move || serve(worker, number, queue, &sender, &returned);
+                thread::Builder::new().spawn_scoped(scope, serve).map(drop)
+            });
             drop(sender);
-            let outcome = self.collect(&queue, &receiver, &mut state, checkpoint.as_mut());
+            let started = started.map_err(|error| Error::Launch { device: "cpu".into(), log: error.to_string() });
+            let outcome = started.and_then(|()| self.collect(queue, &receiver, &returns, ledger));
             queue.stop.store(true, Relaxed);
             outcome
-        });
-        let saved = checkpoint.map_or(Ok(()), |mut checkpoint| checkpoint.save(&state));
-        outcome.and(saved).and(state.total.ok_or(Error::Cancelled))
+        })
     }
 
-    fn worker<'a>(
-        &self,
-        device: &Device,
-        order: &Order,
-        part: &TensorDesc,
-        operands: &[&dyn Operand],
-        originals: &'a [Binding<'a>],
-    ) -> Result<Worker<'a>> {
-        let own = &self.plan.compiled;
-        let mut spec = own.spec.clone();
-        (spec.output.desc, spec.output.unary) = (part.clone(), Unary::Identity);
-        let reaches = device.check_reaches(&self.plan.device).is_ok();
-        for factor in spec.inputs.iter_mut().filter(|_| !reaches) {
-            factor.desc = TensorDesc::new(factor.desc.shape(), factor.desc.dtype())?;
-        }
-        let compiled = if *device == self.plan.device && spec == own.spec && order.tree == own.tree {
-            Arc::clone(own)
-        } else {
-            let options = own.options.with_given(Given::Exactly(order.tree.clone()));
-            Arc::new(Compiled::new(spec, &options, device.backend())?)
-        };
-        let copies = operands.iter().filter(|_| !reaches).map(|&operand| contract("...", &[operand])?.to(device));
-        Ok(Worker { device: device.clone(), compiled, copies: copies.collect::<Result<_>>()?, originals })
-    }
-
-    /// Adds the chunks in order as they arrive, until all have.
+    /// Adds the pieces in order as they arrive, until all have.
     fn collect(
         &mut self,
         queue: &Queue,
-        receiver: &Receiver<Result<(u64, Part)>>,
-        state: &mut State,
-        mut checkpoint: Option<&mut Checkpoint>,
+        receiver: &Receiver<Delivery>,
+        returns: &[Sender<Sum>],
+        ledger: &mut Ledger,
     ) -> Result<()> {
-        let (mut early, total) = (BTreeMap::new(), queue.before(queue.chunks));
-        self.report(Progress { done: queue.before(state.done), total })?;
-        while state.done < queue.chunks {
+        let (mut early, total) = (BTreeMap::new(), queue.len());
+        self.report(Progress { done: ledger.next - queue.slices.start, total })?;
+        while ledger.next < queue.slices.end {
             match receiver.recv_timeout(HEARTBEAT) {
-                Ok(delivery) => early.extend([delivery?]),
+                Ok(delivery) => early.extend([delivery.map(|(piece, worker)| (piece.slices.start, (piece, worker)))?]),
                 Err(RecvTimeoutError::Timeout) => {}
-                // A thread panicked, and the scope passes that on.
                 Err(RecvTimeoutError::Disconnected) => return Err(Error::Cancelled),
             }
-            while let Some(part) = early.remove(&state.done) {
-                // Should the sum fail, the state that is left is the empty one, which is still true.
-                let done = std::mem::take(&mut state.done);
-                state.total = Some(part.added_to(state.total.take(), self.plan.compiled.spec.reducer)?);
-                state.done = done + 1;
-                if let Some(checkpoint) = checkpoint.as_mut().filter(|checkpoint| checkpoint.is_due()) {
-                    checkpoint.save(state)?;
-                }
+            while let Some((piece, worker)) = early.remove(&ledger.next) {
+                returns[worker].send(ledger.add(piece, queue)?).ok();
             }
             self.report(Progress { done: queue.done.load(Relaxed), total })?;
         }
@@ -176,60 +156,28 @@ impl Job<'_> {
     }
 }
 
-impl Worker<'_> {
-    /// Takes chunks until none is left.
-    fn work(&self, queue: &Queue, deliver: &mut dyn FnMut(u64, Part)) -> Result<()> {
-        let copies = self.copies.iter().map(|copy| Ok(copy.lend()?.binding)).collect::<Result<Vec<_>>>()?;
-        let inputs = if copies.is_empty() { self.originals } else { &copies };
-        // SAFETY: the originals were checked against the descriptors, and the copies are row-major as theirs say.
-        let mut run = unsafe { self.compiled.begin(inputs) }?;
-        let mut pacer = Pacer::new(&self.compiled, &self.device);
-        let mut after = || {
-            pacer.settle(false)?;
-            queue.done.fetch_add(1, Relaxed);
-            if queue.stop.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
-        };
-        loop {
-            let chunk = queue.next.fetch_add(1, Relaxed);
-            if chunk >= queue.chunks || queue.stop.load(Relaxed) {
-                return Ok(());
+/// Delivers a worker's pieces. It waits for a buffer to come back once it has as many as the memory limit allows, and
+/// only then takes the next piece; so the piece that the host waits for is always being made.
+fn serve(worker: &Worker<'_>, number: usize, queue: &Queue, sender: &SyncSender<Delivery>, returned: &Receiver<Sum>) {
+    let mut spare = worker.most_pieces() - 1;
+    let mut deliver = |piece| {
+        sender.send(Ok((piece, number))).map_err(|_| Error::Cancelled)?;
+        match returned.try_recv() {
+            Ok(sum) => Ok(sum),
+            Err(_) if spare == 0 => returned.recv().map_err(|_| Error::Cancelled),
+            Err(_) => {
+                spare -= 1;
+                Sum::new(&worker.plan.block)
             }
-            let slices = queue.slices.start + queue.before(chunk)..queue.slices.start + queue.before(chunk + 1);
-            // Each rescaled slice has an exponent of its own.
-            let step = if self.compiled.options.rescale { 1 } else { slices.end - slices.start };
-            let mut sum = None;
-            for start in (slices.start..slices.end).step_by(usize::try_from(step).unwrap_or(usize::MAX)) {
-                let part = self.part(inputs, run.as_mut(), start..start + step, &mut after)?;
-                sum = Some(part.added_to(sum, self.compiled.spec.reducer)?);
-            }
-            sum.into_iter().for_each(|sum| deliver(chunk, sum));
         }
-    }
-
-    fn part(
-        &self,
-        inputs: &[Binding<'_>],
-        run: Option<&mut Run<'_>>,
-        slices: Range<u64>,
-        after: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Part> {
-        let tensor = Tensor::uninitialised(&self.compiled.spec.output.desc, &self.device)?;
-        let (output, ending) = (tensor.lend()?.binding, (Ending::Store, &[][..]));
-        // SAFETY: the inputs fit the plan, the output is new and made from its descriptor, and the slices exist.
-        let scale = unsafe {
-            match run {
-                None => self.compiled.run_watched(&[inputs, &[output]].concat(), ending, after).map(|()| None)?,
-                Some(run) => {
-                    run.clear(output)?;
-                    run.slices(slices, output, ending, after)?;
-                    run.scale()?
-                }
-            }
-        };
-        let tensor = if self.device.is_cpu() { tensor } else { tensor.to(Device::host())? };
-        match scale {
-            Some(scale) => Part { tensor, exponent: scale.exponent }.normalised(scale.fraction),
-            None => Ok(Part { tensor, exponent: 0 }),
+    };
+    // The host must hear of a panic too, or it and the other workers would wait for this one's piece.
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| worker.work(queue, &mut deliver)));
+    match outcome {
+        Ok(outcome) => _ = outcome.map_err(|error| sender.send(Err(error)).is_ok()),
+        Err(panic) => {
+            sender.send(Err(Error::Cancelled)).ok();
+            std::panic::resume_unwind(panic)
         }
     }
 }

@@ -4,9 +4,15 @@ use einfold::{DType, Device};
 
 use crate::failure::{Outcome, say};
 
-/// The device that `--device` names, or else the process's default.
-pub fn open(name: Option<&str>) -> Outcome<Device> {
-    Ok(name.map_or_else(Device::get_default, str::parse)?)
+/// The device that `--device` names, or else the process's default. Where that is `auto`, it has `dtypes`.
+pub fn open(name: Option<&str>, dtypes: impl IntoIterator<Item = DType>) -> Outcome<Device> {
+    let device = name.map_or_else(Device::get_default, str::parse)?;
+    let is_auto = is_auto(name, std::env::var("EINFOLD_DEVICE").ok().as_deref());
+    Ok(if is_auto { device.or_cpu_for(dtypes) } else { device })
+}
+
+fn is_auto(flag: Option<&str>, variable: Option<&str>) -> bool {
+    matches!(flag.or(variable), None | Some("" | "auto"))
 }
 
 pub fn main() -> Outcome {
@@ -25,4 +31,16 @@ fn describe(device: &Device) -> Outcome {
     let lacking: Vec<&str> = DType::ALL.iter().filter(|&&dtype| !device.supports(dtype)).map(|d| d.name()).collect();
     let dtypes = if lacking.is_empty() { "every dtype".to_owned() } else { format!("no {}", lacking.join(", ")) };
     say(format_args!("{device:<8}{}; {gibibytes:.1} GiB; {dtypes}", device.description()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_auto;
+
+    #[test]
+    fn only_a_device_that_nobody_named_gives_way() {
+        assert!(is_auto(None, None) && is_auto(None, Some("")) && is_auto(None, Some("auto")));
+        assert!(is_auto(Some("auto"), Some("wgpu")));
+        assert!(!is_auto(Some("wgpu"), None) && !is_auto(None, Some("wgpu")));
+    }
 }

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use einfold::{Device, Einsum, Operand, Order, Plan, Tensor, TensorDesc};
+use einfold::{DType, Device, Einsum, Operand, Order, Plan, Tensor, TensorDesc};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::failure::{Outcome, note};
@@ -47,6 +47,11 @@ impl Flags {
             einsum = einsum.memory_limit(planner.memory_limit.unwrap_or(least / 2));
         }
         Ok(einsum.plan(descs, &devices[0])?)
+    }
+
+    /// A mantissa is at least f32.
+    pub fn result_dtype(&self, plan: &Plan) -> DType {
+        DType::promote([plan.output_desc().dtype()].into_iter().chain(self.rescale.then_some(DType::F32)))
     }
 
     /// The result, and its power of two if it is rescaled.

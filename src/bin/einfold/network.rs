@@ -27,12 +27,16 @@ pub fn is_file(argument: &str) -> bool {
 
 impl Network {
     pub fn read(path: &Path) -> Outcome<Network> {
-        Network::parse(&files::read_text(path)?).map_err(|failure| failure.about(path.display()))
+        Network::parse(&files::read_json(path)?).map_err(|failure| failure.about(path.display()))
     }
 
     /// A label is an integer or a string, and `"1"` is the same as `1`. A term may also be a string of letters.
     pub fn parse(text: &str) -> Outcome<Network> {
         let json: Value = serde_json::from_str(text).map_err(Failure::bad_input)?;
+        let terms = json["inputs"].as_array().into_iter().flatten().chain([&json["output"]]);
+        if terms.filter_map(Value::as_str).map(|letters| letters.chars().count()).sum::<usize>() > files::MOST_VALUES {
+            return Err(Failure::bad_input(format!("it has more than the limit of {} labels", files::MOST_VALUES)));
+        }
         let term = |value: &Value| match value {
             Value::String(letters) => Some(letters.chars().map(String::from).collect()),
             _ => value.as_array()?.iter().map(name).collect::<Option<Vec<String>>>(),

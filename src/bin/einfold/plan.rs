@@ -54,7 +54,9 @@ pub fn main(args: &Args) -> Outcome {
     [&args.save, &args.svg].into_iter().flatten().try_for_each(|path| files::check_writable(path))?;
 
     let for_device = args.planner.memory_limit.is_some() || args.planner.min_slices.is_some() || network.is_none();
-    let device = (for_device || args.device.is_some()).then(|| devices::open(args.device.as_deref())).transpose()?;
+    let device = (for_device || args.device.is_some())
+        .then(|| devices::open(args.device.as_deref(), [args.dtype]))
+        .transpose()?;
     let start = Instant::now();
     let descs = || shapes.iter().map(|shape| TensorDesc::new(shape, args.dtype)).collect::<Result<Vec<_>, _>>();
     let plan = device.map(|device| einsum.plan(&descs()?, &device)).transpose()?;

@@ -59,13 +59,14 @@ pub fn main(args: &Args) -> Outcome {
     };
     let descs: Vec<TensorDesc> = operands.iter().map(Tensor::desc).collect();
 
+    let open = |name| devices::open(name, descs.iter().map(TensorDesc::dtype));
     let devices: Vec<Device> = match &args.device {
-        Some(names) => names.split(',').map(|name| devices::open(Some(name.trim()))).collect::<Result<_, _>>()?,
-        None => vec![devices::open(None)?],
+        Some(names) => names.split(',').map(|name| open(Some(name.trim()))).collect::<Result<_, _>>()?,
+        None => vec![open(None)?],
     };
     let plan = args.job.plan(einsum, &args.planner, &descs, &devices)?;
     if let Some(path) = &args.output {
-        files::check_destination(path, plan.output_desc().dtype())?;
+        files::check_destination(path, args.job.result_dtype(&plan))?;
     }
     if args.show_plan {
         note(&plan);

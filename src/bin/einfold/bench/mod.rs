@@ -49,6 +49,12 @@ struct Case {
     dtype: Option<String>,
 }
 
+impl Case {
+    fn dtype(&self, args: &Args) -> Outcome<DType> {
+        args.dtype.map_or_else(|| values::dtype(self.dtype.as_deref().unwrap_or("f32")).map_err(Failure::BadInput), Ok)
+    }
+}
+
 /// What is printed of a case that gave the right result.
 #[derive(serde::Serialize)]
 struct Row<'a> {
@@ -65,7 +71,7 @@ struct Row<'a> {
 
 pub fn main(args: &Args) -> Outcome {
     let cases = read_suite(args)?;
-    let device = devices::open(args.device.as_deref())?;
+    let device = devices::open(args.device.as_deref(), cases.iter().filter_map(|case| case.dtype(args).ok()))?;
     let width = cases.iter().map(|case| case.id.chars().count()).max().unwrap_or(0).clamp(4, 60);
     if !args.json {
         say(format_args!("{device}: {}", device.description()))?;
@@ -98,7 +104,7 @@ pub fn main(args: &Args) -> Outcome {
 
 fn read_suite(args: &Args) -> Outcome<Vec<Case>> {
     let malformed = |error| Failure::bad_input(error).about(args.suite.display());
-    let mut cases: Vec<Case> = serde_json::from_str(&files::read_text(&args.suite)?).map_err(malformed)?;
+    let mut cases: Vec<Case> = serde_json::from_str(&files::read_json(&args.suite)?).map_err(malformed)?;
     let mut wanted = Vec::new();
     for pattern in &args.only {
         let is_whole = cases.iter().any(|case| case.id == *pattern);
@@ -114,8 +120,7 @@ fn read_suite(args: &Args) -> Outcome<Vec<Case>> {
 }
 
 fn measure<'a>(case: &'a Case, args: &Args, device: &Device) -> Outcome<Row<'a>> {
-    let own = || values::dtype(case.dtype.as_deref().unwrap_or("f32")).map_err(Failure::BadInput);
-    let dtype = args.dtype.map_or_else(own, Ok)?;
+    let dtype = case.dtype(args)?;
     let normals = Normals::new(dtype)?;
     let descs: Vec<TensorDesc> =
         case.shapes.iter().map(|shape| TensorDesc::new(shape, dtype)).collect::<Result<_, _>>()?;

@@ -3,6 +3,7 @@
 
 mod atomic;
 mod elements;
+mod json;
 mod npy;
 mod npz;
 mod safetensors;
@@ -14,13 +15,9 @@ use std::path::{Path, PathBuf};
 
 pub use atomic::write_whole;
 use einfold::{DType, Tensor};
+pub use json::{MOST_VALUES, read_json, read_text};
 
 use crate::failure::{Failure, Outcome};
-
-/// The most bytes of a JSON file.
-const JSON_BYTES: u64 = 32 << 20;
-/// The most commas and opening brackets in one. Each stands for a value, which takes far more memory than text.
-const JSON_VALUES: usize = 500_000;
 
 /// Reads `FILE`, or the member `NAME` of `FILE:NAME`, to the CPU.
 pub fn read_tensor(argument: &Path) -> Outcome<Tensor> {
@@ -55,7 +52,8 @@ impl Wanted<'_> {
                 (0..count).map(|number| find(number.to_string())).collect::<Outcome<_>>()?
             }
         };
-        let named = |at: usize| read(at).map_err(|failure| failure.about(format_args!("member {:?}", names[at])));
+        let named =
+            |at: usize| read(at).map_err(|failure| failure.about(format_args!("member {}", quoted(&names[at]))));
         chosen.into_iter().map(named).collect()
     }
 }
@@ -138,9 +136,14 @@ fn choose_member(names: &[String], wanted: Option<&str>) -> Outcome<usize> {
             None => format!("it has no member {wanted:?}"),
         },
     };
-    let listed: Vec<String> = names.iter().take(LISTED).map(|name| format!("{name:?}")).collect();
+    let listed: Vec<String> = names.iter().take(LISTED).map(|name| quoted(name)).collect();
     let more = if names.len() > LISTED { ", ..." } else { "" };
     Err(Failure::bad_input(format!("{fault}. Its members are {}{more}", listed.join(", "))))
+}
+
+/// The start of a name from a file, in quotes.
+fn quoted(name: &str) -> String {
+    format!("{:?}", format!("{name:.200}"))
 }
 
 fn unreadable(error: io::Error) -> Failure {
@@ -149,34 +152,6 @@ fn unreadable(error: io::Error) -> Failure {
         io::ErrorKind::OutOfMemory => Failure::Other(error.to_string()),
         _ => Failure::bad_input(error),
     }
-}
-
-/// The text of a JSON file, in UTF-8 or, as Windows PowerShell redirects it, UTF-16; less any byte-order mark.
-pub fn read_text(path: &Path) -> Outcome<String> {
-    let read = || {
-        let (file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
-        let claimed = file.metadata().map_err(unreadable)?.len();
-        if claimed > JSON_BYTES
-            || file.take(JSON_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64 > JSON_BYTES
-        {
-            return Err(Failure::bad_input(format!("it is longer than the limit of {JSON_BYTES} bytes")));
-        }
-        let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-            String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-        };
-        let text = match bytes.as_slice() {
-            [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-            [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-            [0xEF, 0xBB, 0xBF, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
-            _ => String::from_utf8(bytes).ok(),
-        };
-        let text = text.ok_or_else(|| Failure::bad_input("it is not text in UTF-8 or UTF-16"))?;
-        if text.bytes().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > JSON_VALUES {
-            return Err(Failure::bad_input(format!("it has more than the limit of {JSON_VALUES} values")));
-        }
-        Ok(text)
-    };
-    read().map_err(|failure| failure.about(path.display()))
 }
 
 fn wants_safetensors(path: &Path) -> bool {

@@ -7,7 +7,7 @@ use einfold::{DType, Tensor, TensorDesc};
 use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Wanted, elements, unreadable};
+use super::{Wanted, elements, quoted, unreadable};
 use crate::failure::{Failure, Outcome};
 
 /// The most bytes of a header.
@@ -55,13 +55,17 @@ pub fn read(mut source: impl Read + Seek, length: u64, wanted: Wanted) -> Outcom
     }
     let mut text = vec![0; size as usize];
     source.read_exact(&mut text).map_err(unreadable)?;
-    let damaged = |error| Failure::bad_input(format!("its .safetensors header is damaged: {error}"));
+    let damaged = |error: serde_json::Error| {
+        // The parser's own message may quote megabytes of the header.
+        let place = format!("line {}, column {}", error.line(), error.column());
+        Failure::bad_input(format!("its .safetensors header is damaged at {place}"))
+    };
     let mut json = serde_json::Deserializer::from_slice(&text);
     let (names, members) = json.deserialize_map(Members).and_then(|all| json.end().map(|()| all)).map_err(damaged)?;
     let mut read = |chosen: usize| {
         let &Member { ref dtype, ref shape, data_offsets: [start, end] } = &members[chosen];
         let known = DType::ALL.iter().copied().find(|&known| code(known).is_some_and(|code| code == *dtype));
-        let dtype = known.ok_or_else(|| Failure::bad_input(format!("its dtype {dtype:?} is not supported")))?;
+        let dtype = known.ok_or_else(|| Failure::bad_input(format!("its dtype {} is not supported", quoted(dtype))))?;
         let desc = TensorDesc::new(shape, dtype)?;
         if end.checked_sub(start) != Some((desc.len() * dtype.size()) as u64) {
             return Err(Failure::bad_input(format!("{desc} does not fill its bytes {start} to {end}")));
