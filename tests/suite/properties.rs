@@ -1,81 +1,134 @@
 //! Seeded random cases against the oracle, on each backend.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use einfold::{DType, Device, Tensor};
+use serde::{Deserialize, Serialize};
 
 use crate::devices::{device, report, setting};
 use crate::reference::{Array, Case, Dice, Fill, Oracle, Slicing, Value};
 
-/// A run stops early once this many cases have failed.
+/// A process stops early once this many cases have failed.
 const MOST_FAULTS: usize = 25;
+/// A run of this many cases must reach every kernel family.
+const THOROUGH: u64 = 1000;
+/// Tells a process which share of the cases is its own.
+const SHARE: &str = "EINFOLD_TEST_SHARE";
 
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 struct Tally {
     passed: u64,
     /// How many cases each kernel family took part in.
-    families: BTreeMap<&'static str, u64>,
+    families: BTreeMap<String, u64>,
     faults: Vec<String>,
 }
 
-/// Runs `EINFOLD_TEST_CASES` cases, or else `usual`, from seed `EINFOLD_TEST_SEED` on. On a GPU most of the time goes
-/// to compiling kernels, which threads do side by side.
-fn agree(backend: &str, usual: u64) {
-    let Some(device) = device(backend) else { return };
-    let first = setting("EINFOLD_TEST_SEED").unwrap_or(0);
-    let end = first + setting("EINFOLD_TEST_CASES").unwrap_or(usual);
-    let (next, tally) = (AtomicU64::new(first), Mutex::new(Tally::default()));
+impl Tally {
+    fn add(&mut self, other: Tally) {
+        self.passed += other.passed;
+        other.families.into_iter().for_each(|(family, count)| *self.families.entry(family).or_default() += count);
+        self.faults.extend(other.faults);
+    }
+}
+
+fn run_case(seed: u64, device: &Device) -> Tally {
+    let mut dice = Dice::new(seed, &[]);
+    let work = 1 << dice.pick(&[12, 14, 16, 16, 18, 18, 20, 20, 22, 26]);
+    // Two of CUDA's families serve only products that would take the other devices long.
+    let is_large = device.name().starts_with("cuda") && seed % 19 == 18;
+    let case = if is_large { Case::large_product(&mut dice) } else { Case::draw(&mut dice, work) };
+    // A tight limit on a large case would make millions of slices.
+    let slicing = if work <= 1 << 14 && !is_large { Slicing::draw(&mut dice) } else { Slicing::None };
+    let verdict = catch_unwind(AssertUnwindSafe(|| slicing.check(&case, device)));
+    match verdict.unwrap_or_else(|_| Err(format!("panicked\n{case:?}\n{slicing:?}"))) {
+        Ok(Some(plan)) => {
+            let families = plan.families().into_iter().map(|family| (family.to_owned(), 1)).collect();
+            Tally { passed: 1, families, faults: Vec::new() }
+        }
+        Ok(None) => Tally::default(),
+        Err(fault) => {
+            Tally { faults: vec![format!("EINFOLD_TEST_SEED={seed} on {device}: {fault}")], ..Tally::default() }
+        }
+    }
+}
+
+/// Runs every `step`-th of `seeds`, on one in `step` of the cores.
+fn run_cases(seeds: std::ops::Range<u64>, step: u64, device: &Device) -> Tally {
+    let (next, tally) = (AtomicU64::new(seeds.start), Mutex::new(Tally::default()));
     let work = || {
-        loop {
-            let seed = next.fetch_add(1, Ordering::Relaxed);
-            if seed >= end || tally.lock().unwrap().faults.len() >= MOST_FAULTS {
-                break;
-            }
-            let mut dice = Dice::new(seed, &[]);
-            let work = 1 << dice.pick(&[12, 14, 16, 16, 18, 18, 20, 20, 22, 26]);
-            let case = Case::draw(&mut dice, work);
-            // A tight limit on a large case would make millions of slices.
-            let slicing = if work <= 1 << 14 { Slicing::draw(&mut dice) } else { Slicing::None };
-            let verdict = catch_unwind(AssertUnwindSafe(|| slicing.check(&case, &device)));
-            let mut tally = tally.lock().unwrap();
-            match verdict.unwrap_or_else(|_| Err(format!("panicked\n{case:?}\n{slicing:?}"))) {
-                Ok(Some(plan)) => {
-                    let families = std::collections::BTreeSet::from_iter(plan.families());
-                    families.into_iter().for_each(|family| *tally.families.entry(family).or_default() += 1);
-                    tally.passed += 1;
-                }
-                Ok(None) => {}
-                Err(fault) => tally.faults.push(format!("EINFOLD_TEST_SEED={seed} on {device}: {fault}")),
-            }
+        while let Some(seed) = Some(next.fetch_add(step, Ordering::Relaxed)).filter(|seed| seeds.contains(seed))
+            && tally.lock().unwrap().faults.len() < MOST_FAULTS
+        {
+            let outcome = run_case(seed, device);
+            tally.lock().unwrap().add(outcome);
         }
     };
-    std::thread::scope(|scope| {
-        for _ in 0..std::thread::available_parallelism().unwrap().get() {
-            scope.spawn(work);
-        }
-    });
-    let Tally { passed, families, faults } = tally.into_inner().unwrap();
-    report(format_args!("{passed} of {} cases passed on {device}; by family: {families:?}", end - first));
-    assert!(faults.is_empty(), "{} cases failed:\n\n{}", faults.len(), faults.join("\n\n"));
-    assert!(2 * passed >= end - first, "most cases were refused");
+    let threads = std::thread::available_parallelism().unwrap().get().div_ceil(step as usize);
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    tally.into_inner().unwrap()
+}
+
+/// Runs this test in several processes. On a GPU most of the time goes to compiling kernels, which the threads of one
+/// process may have to do in turn.
+fn run_processes(processes: u64) -> Tally {
+    let start = |share: u64| {
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        child.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]);
+        child.env(SHARE, share.to_string()).stdout(Stdio::piped()).spawn().unwrap()
+    };
+    let mut total = Tally::default();
+    for child in (0..processes).map(start).collect::<Vec<_>>() {
+        let log = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
+        let tally = log.split_once(SHARE).and_then(|(_, rest)| serde_json::from_str(rest.lines().next()?).ok());
+        total.add(
+            tally.unwrap_or_else(|| Tally { faults: vec![format!("a process failed: {log}")], ..Tally::default() }),
+        );
+    }
+    total
+}
+
+/// Runs `EINFOLD_TEST_CASES` cases, or else `usual`, from seed `EINFOLD_TEST_SEED` on.
+fn agree(device: &Device, usual: u64, families: &[&str]) {
+    let (first, cases) = (setting("EINFOLD_TEST_SEED").unwrap_or(0), setting("EINFOLD_TEST_CASES").unwrap_or(usual));
+    let (processes, start) = (setting("EINFOLD_TEST_PROCESSES").unwrap_or(1), Instant::now());
+    if let Some(share) = setting(SHARE) {
+        let tally = run_cases(first + share..first + cases, processes, device);
+        return println!("{SHARE}{}", serde_json::to_string(&tally).unwrap());
+    }
+    let Tally { passed, families: served, faults } =
+        if processes > 1 { run_processes(processes) } else { run_cases(first..first + cases, 1, device) };
+    let (wrong, seconds) = (faults.len(), start.elapsed().as_secs());
+    report(format_args!(
+        "of {cases} cases on {device}, {passed} passed and {wrong} failed, in {seconds} s; {served:?}"
+    ));
+    assert!(faults.is_empty(), "{wrong} cases failed:\n\n{}", faults.join("\n\n"));
+    assert!(2 * passed >= cases, "most cases were refused");
+    let missed: BTreeSet<_> = families.iter().filter(|&&family| !served.contains_key(family)).collect();
+    assert!(cases < THOROUGH || missed.is_empty(), "no case reached {missed:?}");
 }
 
 #[test]
 fn cpu_agrees_with_the_oracle() {
-    agree("cpu", 2000);
+    let Some(device) = device("cpu") else { return };
+    agree(&device, 2000, &["map", "reduce", "packed", "direct", "batched", "dot", "fused"]);
 }
 
 #[test]
 fn cuda_agrees_with_the_oracle() {
-    agree("cuda", 200);
+    let Some(device) = device("cuda") else { return };
+    // A thorough run is for a card that has every family: sm_90, with cuBLASLt.
+    agree(&device, 200, &["map", "reduce", "small", "tile", "tensor", "split", "library"]);
 }
 
 #[test]
 fn wgpu_agrees_with_the_oracle() {
-    agree("wgpu", 100);
+    let Some(device) = device("wgpu") else { return };
+    agree(&device, 100, &["map", "reduce", "small", "tile"]);
 }
 
 #[test]

@@ -109,19 +109,26 @@ fn churn(device: &Device) {
         String::from_utf8(output.stdout).ok()?.trim().parse::<usize>().ok()
     };
     let ones = Tensor::from_vec(vec![1.0f32; 1 << 12], &[1 << 12]).unwrap().to(device).unwrap();
-    let mut marks = Vec::new();
-    for call in 1..=calls {
+    let call = |call: usize| {
         // The stride between columns changes the plan and not the work.
         let (rows, pitch) = (300 + call % 250, call / 250 % 100);
         let (a, b) =
             (ones.as_strided(&[rows, 3], &[1, 600 + 4 * pitch as isize], 0).unwrap(), ones.slice(0, ..3).unwrap());
         let result = contract("ij,j->i", &[&a, &b]).unwrap();
-        if call % (calls / 4) == 0 {
-            assert_eq!(result.to_vec::<f32>().unwrap(), vec![3.0; rows]);
-            marks.push((resident(), on_card()));
-        }
-    }
-    report(format_args!("MiB on the host and on the card after each quarter of {calls} calls on {device}: {marks:?}"));
+        assert!(!call.is_multiple_of(997) || result.to_vec::<f32>().unwrap() == vec![3.0; rows]);
+    };
+    let (threads, start) = (std::thread::available_parallelism().unwrap().get().min(8), std::time::Instant::now());
+    let quarter = |quarter: usize| {
+        let share =
+            |thread| (calls * quarter / 4..calls * (quarter + 1) / 4).skip(thread).step_by(threads).for_each(call);
+        std::thread::scope(|scope| (0..threads).for_each(|thread| drop(scope.spawn(move || share(thread)))));
+        device.synchronize().unwrap();
+        (resident(), on_card())
+    };
+    let (marks, seconds) = ([0, 1, 2, 3].map(quarter), start.elapsed().as_secs());
+    report(format_args!(
+        "{calls} calls on {device} in {seconds} s; MiB on the host and the card by quarter: {marks:?}"
+    ));
     let (early, late) = (marks[1], marks[3]);
     assert!(late.0 <= early.0 + 8 + early.0 / 20 && late.1 <= early.1.map(|used| used + 64), "{marks:?}");
 }

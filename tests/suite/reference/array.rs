@@ -105,11 +105,14 @@ pub struct Array {
     pub bytes: Vec<u8>,
 }
 
+fn row_major(shape: &[usize]) -> Vec<isize> {
+    (0..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() as isize).collect()
+}
+
 impl Array {
     /// A dense row-major array.
     pub fn dense(shape: &[usize], dtype: DType, fill: Fill, rng: &mut fastrand::Rng) -> Array {
-        let strides = (0..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() as isize).collect();
-        Array::filled(shape, strides, [0, 0], dtype, fill, rng)
+        Array::filled(shape, row_major(shape), [0, 0], dtype, fill, rng)
     }
 
     /// An array whose axes lie in any order, with gaps, backwards and at an offset. Unless it is `writable`, it may be
@@ -158,8 +161,8 @@ impl Array {
 
     /// A tensor's elements, fetched from its device.
     pub fn of(tensor: &Tensor) -> einfold::Result<Array> {
-        let array = Array::dense(tensor.shape(), tensor.dtype(), Fill::Poison, &mut fastrand::Rng::with_seed(0));
-        Ok(Array { bytes: tensor.to_bytes()?, ..array })
+        let (dtype, shape, bytes) = (tensor.dtype(), tensor.shape().to_vec(), tensor.to_bytes()?);
+        Ok(Array { dtype, strides: row_major(&shape), shape, offset: 0, conjugated: false, bytes })
     }
 
     /// The same window on a copy of the whole buffer. The tensor shares its storage with no other.

@@ -27,13 +27,26 @@ impl Case {
     /// A case of about `work` terms at most.
     pub fn draw(dice: &mut Dice, work: usize) -> Case {
         let (expression, shapes) = Network::draw(dice, work).spell(dice);
-        let operands = operands(dice, &shapes);
+        let operands = operands(dice, &shapes, None);
+        Case::with_target(dice, expression, operands)
+    }
+
+    /// A product of two matrices with a few billion terms.
+    pub fn large_product(dice: &mut Dice) -> Case {
+        use DType::*;
+        let (expression, shapes) = Network::matrices(dice).spell(dice);
+        let dtype = dice.pick(&[F32, F32, F32, F16, BF16, BF16, F64, C64, I32]);
+        let operands = operands(dice, &shapes, Some(dtype));
+        Case::with_target(dice, expression, operands)
+    }
+
+    fn with_target(dice: &mut Dice, expression: String, operands: Vec<Array>) -> Case {
         let target = match dice.between(0, 7) {
             0..=2 => Target::Fresh(ResultLayout::RowMajor),
             3 => Target::Fresh(ResultLayout::ColumnMajor),
             4 => Target::Fresh(ResultLayout::Free),
             _ => {
-                let Oracle { shape, dtype, .. } = Oracle::new(&expression, &operands);
+                let (shape, dtype) = Oracle::result(&expression, &operands);
                 let alpha = if dice.one_in(3) { Value::Integer(1) } else { scalar(dice, dtype) };
                 let (beta, fill) = if dice.one_in(3) {
                     (Value::Integer(0), Fill::Poison)
@@ -108,10 +121,10 @@ fn ensure(holds: bool, fault: &str) -> Result<(), String> {
     if holds { Ok(()) } else { Err(fault.to_owned()) }
 }
 
-fn operands(dice: &mut Dice, shapes: &[Vec<usize>]) -> Vec<Array> {
+fn operands(dice: &mut Dice, shapes: &[Vec<usize>], dtype: Option<DType>) -> Vec<Array> {
     use DType::*;
     let usual = if dice.one_in(4) { dice.pick(DType::ALL) } else { dice.pick(&[F32, F32, F64, F16, BF16, C64, C128]) };
-    let mixed = dice.one_in(6);
+    let (usual, mixed) = (dtype.unwrap_or(usual), dice.one_in(6));
     let dtypes: Vec<DType> = shapes.iter().map(|_| if mixed { dice.pick(DType::ALL) } else { usual }).collect();
     // Products of many full-range integers would overflow a float.
     let may_overflow = mixed && shapes.len() > 3;

@@ -35,6 +35,16 @@ impl Network {
         network
     }
 
+    /// Two large matrices, either way round.
+    pub fn matrices(dice: &mut Dice) -> Network {
+        let mut network = Network::default();
+        for (holders, kept) in [(0..1, true), (0..2, false), (1..2, true)] {
+            network.label(64 * dice.between(16, 32) - dice.pick(&[0, 0, 0, 8, 3]), holders, kept);
+        }
+        network.transpose(dice, 2);
+        network
+    }
+
     /// A new label in the operands `holders`.
     fn label(&mut self, extent: usize, holders: impl IntoIterator<Item = usize>, kept: bool) -> usize {
         let label = self.extents.len();

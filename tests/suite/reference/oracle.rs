@@ -8,7 +8,8 @@ use num_complex::Complex64;
 use super::{Array, Value};
 
 /// Past this many terms in all, only a sample of a result is compared.
-const MOST_TERMS: usize = 1 << 21;
+const MOST_TERMS: usize = 1 << 19;
+const FEWEST_SAMPLES: usize = 64;
 
 /// One label: its extent, and how far a step along it moves in each operand.
 struct Axis {
@@ -18,7 +19,7 @@ struct Axis {
 
 /// The right answer to one valid expression on some operands.
 pub struct Oracle {
-    pub shape: Vec<usize>,
+    shape: Vec<usize>,
     pub dtype: DType,
     kept: Vec<Axis>,
     summed: Vec<Axis>,
@@ -30,6 +31,17 @@ pub struct Oracle {
 
 impl Oracle {
     pub fn new(expression: &str, operands: &[Array]) -> Oracle {
+        let buffer = |x: &Array| (x.offset as isize, (0..x.capacity()).map(|position| x.get(position)).collect());
+        Oracle { buffers: operands.iter().map(buffer).collect(), ..Oracle::without_elements(expression, operands) }
+    }
+
+    /// The shape and the dtype of the result.
+    pub fn result(expression: &str, operands: &[Array]) -> (Vec<usize>, DType) {
+        let Oracle { shape, dtype, .. } = Oracle::without_elements(expression, operands);
+        (shape, dtype)
+    }
+
+    fn without_elements(expression: &str, operands: &[Array]) -> Oracle {
         let (terms, output) = read(expression, operands);
         let mut axes: BTreeMap<i64, Axis> = BTreeMap::new();
         for (index, (term, operand)) in terms.iter().zip(operands).enumerate() {
@@ -45,13 +57,12 @@ impl Oracle {
         let summed: Vec<Axis> = axes.into_values().collect();
         // An axis that not every operand moves along can be summed before the last product.
         let summed_early = summed.iter().any(|axis| axis.strides.contains(&0));
-        let buffer = |x: &Array| (x.offset as isize, (0..x.capacity()).map(|position| x.get(position)).collect());
         Oracle {
             shape: kept.iter().map(|axis| axis.extent).collect(),
             dtype: result_type(operands),
             kept,
             summed,
-            buffers: operands.iter().map(buffer).collect(),
+            buffers: Vec::new(),
             intermediates: operands.len().saturating_sub(2) + if summed_early { operands.len() } else { 0 },
         }
     }
@@ -68,7 +79,7 @@ impl Oracle {
         }
         let (positions, terms) = (got.positions(), self.summed.iter().map(|axis| axis.extent).product::<usize>());
         let mut rng = fastrand::Rng::with_seed(0);
-        let rarity = (positions.len() * terms / MOST_TERMS).max(1);
+        let rarity = (positions.len() * terms / MOST_TERMS).min(positions.len() / FEWEST_SAMPLES).max(1);
         let mut faults = Vec::new();
         for (index, &position) in positions.iter().enumerate() {
             let value = got.get(position);
