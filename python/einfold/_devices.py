@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 
-from ._native import Device
+from ._native import Device, Signature
 
 CPU = Device("cpu")
 # CUDA's handles 1 and 2 are the legacy and the per-thread default stream. Work on stream 0 is in order with both.
@@ -26,6 +26,12 @@ def named(name: str) -> Device:
     _find_wheels()
     device = Device(name)
     return CPU if device.is_cpu else device
+
+
+def chosen(name: str | None, signature: Signature) -> Device:
+    """The device for operands on the host: the CPU unless one is named. `auto` is one that has their dtypes."""
+    device = named(name or "cpu")
+    return CPU if name == "auto" and not device.holds(signature) else device
 
 
 def on_stream(ordinal: int, handle: int, owner: object = None) -> Device:

@@ -30,8 +30,10 @@ class Expression:
         self._expression, self._constants, self._options, self._device = expression, constants, options, device
         self._make_cache()
         library = _libraries.owner(list(constants.values()))
-        home = library.device if library else _devices.named(device or "cpu")
-        self._is_plain = library is None and home.is_cpu
+        home = library.device if library else self._home(())
+        if library is None and device == "auto" and not home.holds(_plan.dense(shapes, dtype)):
+            home = _devices.CPU
+        self._is_plain = library is None and _devices.named(device or "cpu").is_cpu
         plan = self._planner(expression, _plan.dense(shapes, dtype), "C", home, options)
         given = iter(shapes)
         count = len(shapes) + len(constants)
@@ -40,6 +42,12 @@ class Expression:
         if options.search or options.planner or (options.saved is None and count > 3 and plan.slices == 1):
             # Other dtypes, strides and sizes then need no new search.
             self._options = options._replace(path=as_path(plan.path), search=None, planner=None)
+
+    def _home(self, arrays: tuple[Any, ...]) -> Device:
+        """The device for these NumPy arrays and the constants."""
+        if self._device != "auto":
+            return _devices.named(self._device or "cpu")
+        return _devices.chosen("auto", Signature(arrays + _running.as_arrays(list(self._constants.values()))))
 
     def _make_cache(self) -> None:
         self._planner: _running.Planner = functools.lru_cache(32)(functools.partial(_bound, self._constants))
@@ -62,9 +70,8 @@ class Expression:
             return _running.run(expression, operands, options, out, device=self._device)
         library = _libraries.owner([*operands, *constants.values()])
         if library is None:
-            device = _devices.named(self._device or "cpu")
             arrays = _running.as_arrays(operands)
-            result = _running.run_numpy(expression, arrays, options, None, "C", device, self._planner)
+            result = _running.run_numpy(expression, arrays, options, None, "C", self._home(arrays), self._planner)
         else:
             adopted = [_libraries.adopt(library, index, operand) for index, operand in enumerate(operands)]
             if library.tracks([*adopted, *filter(library.owns, constants.values())]):

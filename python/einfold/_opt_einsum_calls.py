@@ -61,7 +61,8 @@ def contract_path(
     expression, arrays = _notation.opt_einsum_call(operands)
     chosen = options(optimize, memory_limit, extras)
     if shapes:
-        plan = _plan.for_signature(expression, _plan.dense(arrays, dtype), chosen, _devices.named(device or "cpu"))
+        signature = _plan.dense(arrays, dtype)
+        plan = _plan.for_signature(expression, signature, chosen, _devices.chosen(device, signature))
     else:
         plan = _plan.for_operands(expression, arrays, chosen, device)
     return plan.path, plan

@@ -64,7 +64,7 @@ def for_operands(expression: str, operands: Sequence[Any], options: Options, dev
     else:
         lent = tuple(library.lend(_libraries.adopt(library, i, operand)) for i, operand in enumerate(operands))
         signature, home = Signature(lent), library.device
-    return for_signature(expression, signature, options, home if device is None else _devices.named(device))
+    return for_signature(expression, signature, options, home if device is None else _devices.chosen(device, signature))
 
 
 def dense(shapes: Sequence[Any], dtype: Any) -> Signature:

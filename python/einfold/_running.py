@@ -34,10 +34,11 @@ def run(
     library = _libraries.owner(operands)
     if library is None:
         arrays = as_arrays(operands, out, dtype, casting)
-        if device is not None:
-            # A call that is wrong fails before anything is copied.
-            _native.check(expression, Signature(arrays))
-        return run_numpy(expression, arrays, options, out, order, _devices.named(device or "cpu"))
+        if device is None:
+            return run_numpy(expression, arrays, options, out, order, _devices.CPU)
+        # A call that is wrong fails before anything is copied.
+        _native.check(expression, signature := Signature(arrays))
+        return run_numpy(expression, arrays, options, out, order, _devices.chosen(device, signature))
     if device is not None and _devices.named(device).name != library.device.name:
         raise ValueError(f"the operands are on {library.device.name}, but device is {device!r}; move them first")
     if out is not None and not library.owns(out):

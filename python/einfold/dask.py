@@ -22,8 +22,11 @@ _FAN_IN = 8
 _TASK_BYTES = 2**30
 # A worker must not slice further, which would renumber the slices.
 _NO_LIMIT = 2**62
-# The slices of a task, unless it has just one.
-_SHORTEST_RANGE = 4
+# The slices of a task, on average, at which ranges can taper. With fewer, each slice is a task.
+_MEAN_RANGE = 4
+# Tasks that are modelled to take longer than this are worth finer slices, if those add no more than the next share.
+_LONG_TASK_SECONDS = 0.01
+_FINER_COST = 0.1
 # How often the operands are sent, should every worker that holds them die.
 _ATTEMPTS = 3
 
@@ -59,14 +62,30 @@ def contract(
     arrays = tuple(np.asarray(array, order="C") for array in _running.as_arrays(given))
     if chosen.max_bytes is None and chosen.max_elements is None and chosen.saved is None:
         chosen = chosen._replace(max_elements=_TASK_BYTES // _native.Signature(arrays).itemsize)
-    plan = _planning.cached(expression, _native.Signature(arrays), "C", _one_thread(), chosen)
+    plan = _plan(expression, _native.Signature(arrays), chosen)
     job = _Job(expression, arrays, Options(chosen.strict, chosen.tf32, _NO_LIMIT, saved=plan.to_json()), device)
-    # Ranges of a few slices would differ too much in length, so those get a task for each slice.
-    count = plan.slices if plan.slices < _SHORTEST_RANGE * parts else parts
-    bounds = [plan.slices * part // count for part in range(count + 1)]
+    bounds = _bounds(plan.slices, parts)
     with contextlib.ExitStack() as stack:
         result = _compute(client or _default_client(stack), job, bounds, progress)
     return np.require(result, plan.dtype, "W")[()]
+
+
+def _plan(expression: str, signature: _native.Signature, chosen: Options) -> _native.Plan:
+    """A plan with at least `chosen.min_slices` slices, and with several times as many where that costs little."""
+    plan = _planning.cached(expression, signature, "C", _one_thread(), chosen)
+    wanted = _MEAN_RANGE * chosen.min_slices
+    if plan.slices >= wanted or plan.seconds < _LONG_TASK_SECONDS * plan.slices:
+        return plan
+    chosen = chosen._replace(min_slices=wanted, saved=plan.to_json(), path=None, search=None, planner=None)
+    finer = _planning.cached(expression, signature, "C", _one_thread(), chosen)
+    return finer if finer.slices >= wanted and finer.seconds <= (1 + _FINER_COST) * plan.seconds else plan
+
+
+def _bounds(slices: int, parts: int) -> list[int]:
+    """Where the tasks' ranges start and end. They get ever shorter, so that workers finish together."""
+    if slices < _MEAN_RANGE * parts:
+        return list(range(slices + 1))
+    return [slices - left - (slices - parts) * left**2 // parts**2 for left in range(parts, -1, -1)]
 
 
 def _default_client(stack: contextlib.ExitStack) -> distributed.Client:
@@ -145,8 +164,8 @@ class _Job:
         with self._lock:
             if self._prepared is None:
                 expression, arrays, chosen, name = self._arguments
-                device = _devices.named(name or os.environ.get("EINFOLD_DEVICE") or "cpu")
                 operands = _running.as_arrays(arrays)
+                device = _devices.chosen(name or os.environ.get("EINFOLD_DEVICE"), _native.Signature(operands))
                 if device.is_cpu:
                     # Dask runs a task on each of the worker's threads.
                     device = _one_thread()

@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 
 use crate::cuda;
 use crate::error::OrRaise;
+use crate::signature::Signature;
 
 /// A place where plans run. It is compared by identity, so the package keeps one object for each.
 #[pyclass(frozen, module = "einfold._native")]
@@ -32,6 +33,11 @@ impl Device {
     #[staticmethod]
     fn add_library_folder(folder: PathBuf) {
         cuda::add_library_folder(folder);
+    }
+
+    /// Whether the device has the dtypes of these operands and of their result.
+    fn holds(&self, signature: &Signature) -> bool {
+        self.0.clone().or_cpu_for(signature.0.iter().map(einfold::TensorDesc::dtype)) == self.0
     }
 
     #[getter]

@@ -38,8 +38,17 @@ def test_the_result_is_that_of_one_machine(client: Any, output: str, monkeypatch
     assert type(got) is type(want)
     assert_allclose(got, want, atol=1e-8)
     # Tasks of several slices, which only large contractions have otherwise.
-    monkeypatch.setattr("einfold.dask._SHORTEST_RANGE", 1)
+    monkeypatch.setattr("einfold.dask._LONG_TASK_SECONDS", 0)
+    monkeypatch.setattr("einfold.dask._FINER_COST", 1000)
     assert_allclose(contract(CLIQUE + output, *ARRAYS, client=client, parts=5), want, atol=1e-8)
+
+
+@pytest.mark.parametrize(("slices", "parts"), [(1, 64), (80, 64), (256, 64), (1001, 7), (2**62, 1000), (9, 1)])
+def test_ranges_cover_the_slices_and_taper(slices: int, parts: int) -> None:
+    bounds = pytest.importorskip("einfold.dask")._bounds(slices, parts)
+    lengths = np.diff(bounds)
+    assert (bounds[0], bounds[-1]) == (0, slices) and len(lengths) >= min(slices, parts) and lengths.min() >= 1
+    assert lengths[-1] <= 1 + slices // parts**2
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "f2", "c8"])

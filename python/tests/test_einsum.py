@@ -5,6 +5,7 @@ import threading
 import time
 import tracemalloc
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -204,6 +205,17 @@ def test_numpy_arrays_on_a_gpu(device: str) -> None:
         assert_same(einfold.einsum("ij,jk", lay(a), b, device=device), a @ b)
     assert_same(einfold.einsum("ij,jk->", a, b, device=device), (a @ b).sum())
     assert_same(einfold.einsum("ij,jk", a, b, device=device, out=np.zeros((30, 50), "f4")), a @ b)
+
+
+def test_auto_takes_the_cpu_where_its_gpu_lacks_the_dtype(monkeypatch: pytest.MonkeyPatch) -> None:
+    lacking = SimpleNamespace(is_cpu=False, holds=lambda signature: signature.dtype != "float64")
+    monkeypatch.setattr("einfold._devices.named", lambda name: lacking)
+    a = small(3, 3)
+    assert einfold._devices.CPU.holds(einfold._native.Signature((a,)))
+    assert_same(einfold.einsum("ij,jk", a, a, device="auto"), a @ a)
+    assert_same(einfold.contract_expression("ij,jk", a, a.shape, constants=[0], device="auto")(a), a @ a)
+    assert_same(einfold.contract_expression("ij,jk", a.shape, a.shape, device="auto")(a, a), a @ a)
+    assert "on cpu" in repr(einfold.contract_path("ij,jk", a.shape, a.shape, shapes=True, device="auto")[1])
 
 
 def test_threads_share_plans() -> None:

@@ -15,6 +15,8 @@ from numpy.testing import assert_array_equal
 import einfold
 
 CONFORMANCE = Path(__file__).parents[2] / "tests" / "conformance"
+# On a GPU the time goes to compiling kernels, so the cases come in shares that pytest-xdist can run side by side.
+SHARES = 5
 
 
 class Standard:
@@ -74,13 +76,14 @@ def kind(request: pytest.FixtureRequest) -> Kind:
     return Kind(name, lambda array: module.device_put(array, device), np.asarray)
 
 
-def test_conformance(kind: Kind) -> None:
+@pytest.mark.parametrize("share", range(SHARES))
+def test_conformance(kind: Kind, share: int) -> None:
     """Every case of the command line's suite that is not about files or sizes."""
     spec = importlib.util.spec_from_file_location("conform", CONFORMANCE / "conform.py")
     assert spec and spec.loader
     spec.loader.exec_module(conform := importlib.util.module_from_spec(spec))
     faults, ran = {}, 0
-    for case in json.loads((CONFORMANCE / "cases.json").read_text(encoding="utf-8")):
+    for case in json.loads((CONFORMANCE / "cases.json").read_text(encoding="utf-8"))[share::SHARES]:
         layouts, flags = conform.per_operand(case, "layout", "c"), case.get("flags", [])
         if case.get("big") or "truncated" in "".join(layouts) or not case["shapes"]:
             continue
@@ -108,7 +111,7 @@ def test_conformance(kind: Kind) -> None:
         if fault:
             faults[case["id"]] = fault
     print(f"{ran - len(faults)} of {ran} cases passed")
-    assert ran > 100 and not faults
+    assert ran > 100 / SHARES and not faults
 
 
 def test_views_scalars_and_keywords(kind: Kind) -> None:
