@@ -59,7 +59,9 @@ def contract(
         raise ValueError(f"parts is {parts}, but must be at least 1")
     expression, given = _notation.opt_einsum_call(operands)
     chosen = options(optimize, memory_limit, extras)._replace(min_slices=parts)
-    arrays = tuple(np.asarray(array, order="C") for array in _running.as_arrays(given))
+    # An array that stands for several operands stays one object, which is pickled once.
+    dense = {id(operand): np.asarray(_running.as_arrays([operand])[0], order="C") for operand in given}
+    arrays = tuple(dense[id(operand)] for operand in given)
     if chosen.max_bytes is None and chosen.max_elements is None and chosen.saved is None:
         chosen = chosen._replace(max_elements=_TASK_BYTES // _native.Signature(arrays).itemsize)
     plan = _plan(expression, _native.Signature(arrays), chosen)
@@ -157,7 +159,7 @@ class _Job:
         return _Job, self._arguments
 
     def __sizeof__(self) -> int:
-        return sum(array.nbytes for array in self._arguments[1])
+        return sum({id(array): array.nbytes for array in self._arguments[1]}.values())
 
     def prepared(self) -> tuple[_native.Plan, tuple[Any, ...]]:
         """The plan and the operands on this worker's device."""

@@ -1,6 +1,7 @@
 """Contractions on a real cluster of processes."""
 
 import os
+import pickle
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,18 @@ def test_ranges_cover_the_slices_and_taper(slices: int, parts: int) -> None:
     lengths = np.diff(bounds)
     assert (bounds[0], bounds[-1]) == (0, slices) and len(lengths) >= min(slices, parts) and lengths.min() >= 1
     assert lengths[-1] <= 1 + slices // parts**2
+
+
+def test_an_array_that_stands_for_several_operands_is_sent_once(client: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+    sent, scatter = [], client.scatter
+
+    def measured(jobs: list[Any], **keywords: Any) -> Any:
+        sent.append(len(pickle.dumps(jobs)))
+        return scatter(jobs, **keywords)
+
+    monkeypatch.setattr(client, "scatter", measured)
+    contract(CLIQUE, *[ARRAYS[0].T] * 6, client=client, parts=2)
+    assert len(sent) == 1 and sent[0] < 2 * ARRAYS[0].nbytes
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "f2", "c8"])
