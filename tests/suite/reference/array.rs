@@ -18,7 +18,8 @@ pub enum Value {
 impl Value {
     pub fn complex(self) -> Complex64 {
         match self {
-            Value::Integer(value) => Complex64::from(value as f64),
+            // Converting 128 bits takes a call, which the compiler would make for every value.
+            Value::Integer(value) => Complex64::from(i64::try_from(value).map_or(value as u64 as f64, |x| x as f64)),
             Value::Complex(value) => value,
         }
     }

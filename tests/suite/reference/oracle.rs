@@ -99,8 +99,10 @@ impl Oracle {
 
     fn compare_exactly(&self, index: usize, got: i128, alpha: Value, [beta, old]: [Value; 2]) -> Result<(), String> {
         let mut sum = 0i128;
-        self.for_each_term(index, |factors| {
-            sum = sum.wrapping_add(factors.fold(1i128, |product, factor| product.wrapping_mul(factor.integer())));
+        self.for_each_term(index, |positions| {
+            sum = sum.wrapping_add(
+                self.factors(positions).fold(1i128, |product, factor| product.wrapping_mul(factor.integer())),
+            );
         });
         let exact = alpha.integer().wrapping_mul(sum).wrapping_add(beta.integer().wrapping_mul(old.integer()));
         let bytes = &mut [0; 8][..self.dtype.size()];
@@ -121,8 +123,8 @@ impl Oracle {
         // Real numbers multiply as such, or an infinity would meet an imaginary zero.
         let times = |a: Complex64, b: Complex64| if self.dtype.is_complex() { a * b } else { (a.re * b.re).into() };
         let (mut sum, mut lost, mut magnitude) = (Complex64::ZERO, Complex64::ZERO, 0.0);
-        self.for_each_term(index, |factors| {
-            let term = factors.map(Value::complex).reduce(times).unwrap();
+        self.for_each_term(index, |positions| {
+            let term = self.factors(positions).map(Value::complex).reduce(times).unwrap();
             // Kahan's compensation keeps the oracle's own error below that of an f64 result.
             let next = sum + (term - lost);
             lost = if next.is_finite() { (next - sum) - (term - lost) } else { Complex64::ZERO };
@@ -149,8 +151,13 @@ impl Oracle {
         if good { Ok(()) } else { Err(format!("{got}, not {want} within {bound:.1e}")) }
     }
 
-    /// Calls `visit` with the factors of each term of the element at row-major `index`.
-    fn for_each_term(&self, mut index: usize, mut visit: impl FnMut(&mut dyn Iterator<Item = Value>)) {
+    #[inline(always)]
+    fn factors(&self, positions: &[isize]) -> impl Iterator<Item = Value> {
+        (0..positions.len()).map(move |operand| self.buffers[operand].1[positions[operand] as usize])
+    }
+
+    /// Calls `visit` with the positions of the factors of each term of the element at row-major `index`.
+    fn for_each_term(&self, mut index: usize, mut visit: impl FnMut(&[isize])) {
         let mut positions: Vec<isize> = self.buffers.iter().map(|buffer| buffer.0).collect();
         let advance = |positions: &mut [isize], axis: &Axis, steps: isize| {
             positions.iter_mut().zip(&axis.strides).for_each(|(position, stride)| *position += steps * stride);
@@ -161,7 +168,7 @@ impl Oracle {
         }
         let mut counters = vec![0; self.summed.len()];
         for _ in 0..self.summed.iter().map(|axis| axis.extent).product() {
-            visit(&mut self.buffers.iter().zip(&positions).map(|(buffer, &position)| buffer.1[position as usize]));
+            visit(&positions);
             for (counter, axis) in counters.iter_mut().zip(&self.summed) {
                 *counter += 1;
                 if *counter < axis.extent {
