@@ -5,8 +5,10 @@ import threading
 import time
 import tracemalloc
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -216,6 +218,16 @@ def test_auto_takes_the_cpu_where_its_gpu_lacks_the_dtype(monkeypatch: pytest.Mo
     assert_same(einfold.contract_expression("ij,jk", a, a.shape, constants=[0], device="auto")(a), a @ a)
     assert_same(einfold.contract_expression("ij,jk", a.shape, a.shape, device="auto")(a, a), a @ a)
     assert "on cpu" in repr(einfold.contract_path("ij,jk", a.shape, a.shape, shapes=True, device="auto")[1])
+
+
+def test_the_engine_is_told_where_nvidias_wheels_are(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
+    told: list[str] = []
+    (tmp_path / "nvidia").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    opened = Mock(return_value=SimpleNamespace(is_cpu=False), add_library_folder=told.append)
+    monkeypatch.setattr("einfold._devices.Device", opened)
+    einfold._devices.named.__wrapped__("cuda")
+    assert str(tmp_path) in told
 
 
 def test_threads_share_plans() -> None:

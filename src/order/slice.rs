@@ -63,8 +63,16 @@ impl<'a> Sliced<'a> {
         self.tree.leaves..self.tree.nodes.len() - usize::from(self.spares_result)
     }
 
-    /// How many times too large the largest result is.
+    /// Whether slices that were meant to be run are far too many already. Cutting on would only delay the refusal.
+    fn is_hopeless(&self) -> bool {
+        !self.whole && self.slices > 128.0
+    }
+
+    /// How many times too large the largest result is; 0 once that no longer matters.
     pub fn excess(&self) -> f64 {
+        if self.is_hopeless() {
+            return 0.0;
+        }
         self.tree.nodes[self.capped()].iter().fold(0.0, |top, node| if node.size > top { node.size } else { top })
             / self.cap
     }
@@ -134,6 +142,9 @@ impl<'a> Sliced<'a> {
 
     /// Undoes every cut that the cap does not need.
     pub fn mend_needless(&mut self) {
+        if self.is_hopeless() {
+            return;
+        }
         for edge in 0..self.blocks.len() {
             while self.blocks[edge] < self.graph.edges[edge].extent {
                 let block = self.next_block(edge, false);

@@ -107,3 +107,17 @@ fn a_killed_run_resumes_to_the_same_bits() {
     }
     assert_eq!(folder.read("killed.npy"), folder.read("unbroken.npy"));
 }
+
+/// `script` lends the program a terminal.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_sliced_run_shows_a_bar_on_a_terminal_only() {
+    let (folder, run) = (chain(), "run --device cpu --min-slices 4 ij,jk a.npy b.npy");
+    assert!(folder.shell(&format!(r#""$0" {run}"#)).stderr.is_empty());
+    let output = folder.shell(&format!(r#"TERM=xterm script -qec "'$0' {run}" /dev/null"#));
+    if output.status.code() == Some(127) {
+        return crate::devices::report("skipped: there is no `script`");
+    }
+    let shown = String::from_utf8_lossy(&output.stdout);
+    assert!(shown.contains(" slices, ") && shown.contains(" left") && shown.contains("[[10. 13.]"), "{shown:?}");
+}

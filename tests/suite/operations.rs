@@ -333,3 +333,23 @@ fn toolkit_bad_operations_are_typed_errors() -> Checked {
     assert!(matches!(plan.run_in_place(&[&a], &ones, &mut a.scale(1)?), Err(Error::Descriptor { .. })));
     Ok(())
 }
+
+#[test]
+fn toolkit_unary_operators_cost_no_step() -> Checked {
+    let matrix = |modes: &[i64], unary| {
+        Ok::<_, Error>(OperandDesc::new(TensorDesc::new(&[24, 24], DType::F32)?, modes)?.unary(unary))
+    };
+    let inputs = [matrix(&[0, 1], Unary::Exp)?, matrix(&[1, 0], Unary::Tanh)?];
+    let (factors, output) = ([inputs[0].clone(), matrix(&[1, 2], Unary::Abs)?], matrix(&[0, 2], Unary::Relu)?);
+    for device in crate::devices::devices() {
+        for operation in [
+            Operation::elementwise(&inputs, &[Binary::Add], &inputs[1]),
+            Operation::contraction(&factors, Some(&output), &output),
+        ] {
+            let table = operation.plan(&device)?.to_string();
+            assert_eq!(table.lines().filter(|line| line.contains("in0[")).count(), 1, "{table}");
+            assert!(table.contains("→ out[") && !table.contains("t0["), "{table}");
+        }
+    }
+    Ok(())
+}

@@ -1,6 +1,6 @@
 //! Orders through the public API: the planners, given paths, saved orders and pictures.
 
-use einfold::{DType, Device, Einsum, Error, Label, Objective, Order, Search};
+use einfold::{DType, Device, Einsum, Error, Label, Objective, Order, Search, TensorDesc};
 
 use crate::slicing::Problem;
 
@@ -123,4 +123,12 @@ fn the_default_planner_finds_the_width_of_large_lattices() {
         let found = einsum.find_order(&shapes).unwrap();
         assert!(found.log2_size() <= 1.1 * side as f64, "{found}");
     }
+}
+
+#[test]
+fn a_network_that_no_slicing_can_fit_is_refused() {
+    let (einsum, shapes) = lattice(24, 16);
+    let descs: Vec<TensorDesc> = shapes.iter().map(|shape| TensorDesc::new(shape, DType::F32).unwrap()).collect();
+    let refusal = einsum.plan(&descs, &Device::cpu()).unwrap_err();
+    assert!(matches!(refusal, Error::MemoryLimit { needed: usize::MAX, .. }), "{refusal}");
 }

@@ -61,6 +61,15 @@ fn a_limit_that_cannot_be_met_names_one_that_can() {
 }
 
 #[test]
+fn with_no_limit_given_half_the_devices_memory_is_the_limit() {
+    let (device, descs) = (Device::cpu(), vec![TensorDesc::new(&[2048; 3], DType::F64).unwrap(); 4]);
+    let einsum = Einsum::parse("abc,cfd,dbe,efa->").unwrap();
+    let (plan, half) = (einsum.plan(&descs, &device).unwrap(), device.total_memory() / 2);
+    assert!(plan.slices() > 1 && plan.peak_memory() <= half);
+    assert_eq!(plan.order(), einsum.memory_limit(half).plan(&descs, &device).unwrap().order());
+}
+
+#[test]
 fn thousands_of_slices_add_up_in_levels_and_f16_in_f32() {
     for device in devices() {
         // 2,048 is where f16 stops counting, and 2^24 is where f32 does.

@@ -68,3 +68,17 @@ pub(crate) fn find(name: &str, major: u32, is_present: unsafe fn() -> bool) -> b
         is_present()
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_libraries_of_nvidias_wheels_are_searched() {
+        let site = tempfile::tempdir().unwrap();
+        let wheels = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"].map(|folder| site.path().join(folder));
+        wheels.iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
+        add_folder(site.path().into());
+        assert!(wheels.iter().all(|folder| folders().contains(folder)));
+    }
+}
