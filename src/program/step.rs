@@ -126,6 +126,13 @@ impl Step {
         axes.filter(|&(_, &stride)| stride != 0).fold(1, |n, (&extent, _)| n.saturating_mul(extent))
     }
 
+    /// How many elements the step reaches before the origin of `access`, and after it.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn reach(&self, access: &Access) -> (usize, usize) {
+        let layout = crate::types::Layout { shape: self.extents.clone(), strides: access.strides.clone() };
+        layout.reach().unwrap_or((0, isize::MAX as usize))
+    }
+
     /// Real floating-point operations: a multiply-add is two, and a complex one eight.
     pub fn flops(&self) -> f64 {
         let (joins, sum) = (self.joins.len() as f64, f64::from(u8::from(self.kept < self.extents.len())));

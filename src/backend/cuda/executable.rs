@@ -14,6 +14,7 @@ use super::kernels::Function;
 use super::operation::{Argument, Code, Operation, workspace, workspace_offset};
 use super::queue::{DeviceBuffer, Queue};
 use super::route::{Allowance, Route};
+use super::tensor_map::TensorMap;
 use super::tune;
 use crate::backend::gpu::{self, Source};
 use crate::backend::{Binding, CompileOptions, Executable, Memory};
@@ -26,7 +27,13 @@ const WORDS: usize = 256;
 
 /// One launch or call, ready to queue.
 pub(crate) enum Command {
-    Kernel { function: Arc<Function>, blocks: u32, arguments: Vec<Argument>, as_structure: bool },
+    Kernel {
+        function: Arc<Function>,
+        blocks: u32,
+        arguments: Vec<Argument>,
+        as_structure: bool,
+        maps: Option<Box<[Option<TensorMap>; 2]>>,
+    },
     Library(Box<Matmul>),
 }
 
@@ -48,7 +55,13 @@ pub(crate) fn prepare(card: &'static Card, routes: &[Route]) -> Vec<Result<Optio
             let (as_structure, is_tile) =
                 (!matches!(launch.code, Code::Portable(_)), matches!(launch.code, Code::Tile(_)));
             let blocks = if is_tile { launch.blocks.min(function.resident_blocks) } else { launch.blocks };
-            Command::Kernel { function, blocks: blocks as u32, arguments: launch.arguments, as_structure }
+            Command::Kernel {
+                function,
+                blocks: blocks as u32,
+                arguments: launch.arguments,
+                as_structure,
+                maps: launch.maps,
+            }
         })),
     };
     let route = |operations: Option<Vec<Operation>>| {
@@ -71,7 +84,7 @@ impl Command {
         stream: CUstream,
     ) -> Result<()> {
         match self {
-            Command::Kernel { function, blocks, arguments, as_structure } => {
+            Command::Kernel { function, blocks, arguments, as_structure, maps } => {
                 let mut words = SmallVec::<[u64; WORDS]>::new();
                 words.extend(arguments.iter().map(|argument| match *argument {
                     Argument::Pointer(place) => address(place),
@@ -80,6 +93,13 @@ impl Command {
                 let (count, first) = (if *as_structure { 1 } else { words.len() }, words.as_mut_ptr());
                 let mut pointers = SmallVec::<[*mut c_void; WORDS]>::new();
                 pointers.extend((0..count).map(|word| first.wrapping_add(word).cast()));
+                let mut descriptors = [sys::CUtensorMap { opaque: [0; 16] }; 2];
+                for (map, descriptor) in maps.iter().flat_map(|maps| maps.iter()).zip(&mut descriptors) {
+                    if let Some(map) = map {
+                        card.context.check("a tensor map", map.encode(address(map.place), descriptor))?;
+                    }
+                    pointers.push(ptr::from_mut(descriptor).cast());
+                }
                 let Function { handle, threads, shared_bytes, .. } = &**function;
                 // SAFETY: zero is a valid value of every field.
                 let mut early: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
@@ -158,6 +178,7 @@ impl Compiled {
                 blocks: launch.blocks as u32,
                 arguments,
                 as_structure: false,
+                maps: None,
             });
         }
         let sizes = rows.layouts().map(|(access, _)| access.dtype.size()).collect();

@@ -19,13 +19,15 @@ mod operation;
 mod pack;
 mod queue;
 mod route;
+mod tensor_map;
 #[cfg(test)]
 mod tests;
 mod tile;
 mod tune;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use super::gpu::lock;
 use super::{Backend, Buffer, Capabilities, CompileOptions, Executable, Memory};
 use crate::error::Result;
 use crate::program::{CostModel, Estimate, Group, Program, Rows};
@@ -35,11 +37,6 @@ pub(crate) use executable::address;
 use fence::Fence;
 pub(crate) use libraries::add_folder as add_library_folder;
 use queue::{DeviceBuffer, Owner, Queue};
-
-/// No lock here guards a state that a panic could leave half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// One stream on one card.
 pub(crate) struct Cuda {

@@ -1,6 +1,7 @@
 //! What a route through a group queues, before anything is compiled.
 
 use super::gemm::Gemm;
+use super::tensor_map::TensorMap;
 use super::tile;
 use crate::backend::gpu::kernel::Kernel;
 use crate::backend::gpu::{Parameter, print};
@@ -83,6 +84,8 @@ pub(crate) struct KernelLaunch {
     pub code: Code,
     pub blocks: usize,
     pub arguments: Vec<Argument>,
+    /// Two more arguments, if the kernel uses the tensor memory accelerator. It ignores one that is missing.
+    pub maps: Option<Box<[Option<TensorMap>; 2]>>,
 }
 
 #[derive(Clone, Debug)]

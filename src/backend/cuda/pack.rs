@@ -3,6 +3,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::operation::workspace;
+use crate::backend::gpu;
 use crate::program::{ALIGNMENT, Access, Epilogue, Input, Role, Step};
 use crate::types::{DType, Reducer, Strides, Unary};
 
@@ -123,18 +124,6 @@ pub(crate) fn split(step: &Step, parts: usize, offset: usize) -> Option<(Step, O
         return Some((step.clone(), None, offset));
     }
     let bytes = step.outputs().checked_mul(parts * step.compute.size()).filter(|&bytes| bytes < 1 << 48)?;
-    let mut strides: Strides = smallvec![0; step.extents.len()];
-    let mut next = 1;
-    for axis in (0..step.kept).rev() {
-        strides[axis] = next;
-        next *= step.extents[axis] as isize;
-    }
-    let mut partial = Access { place: workspace(offset), dtype: step.compute, strides, aligned: true };
-    let product = Step { epilogue: Epilogue::default(), output: partial.clone(), ..step.clone() };
-    // The first summed axis now counts the parts.
-    partial.strides[step.kept] = next;
-    let mut total = Step { inputs: smallvec![plain(partial, false)], joins: SmallVec::new(), ..step.clone() };
-    total.extents[step.kept..].fill(1);
-    total.extents[step.kept] = parts;
-    Some((product, Some(total.canonical(0)), offset + bytes.next_multiple_of(256)))
+    let total = gpu::parts::merge(step, workspace(offset), parts, step.outputs()).canonical(0);
+    Some((gpu::parts::one(step, workspace(offset)), Some(total), offset + bytes.next_multiple_of(256)))
 }

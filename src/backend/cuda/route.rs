@@ -63,6 +63,7 @@ impl Model {
             multiprocessor_memory: hardware.shared_bytes + 1024,
             threads: 1024,
             subgroup: Some(32),
+            matrices: None,
             multiprocessors: hardware.multiprocessors,
             bandwidth: hardware.bandwidth,
             flops_32: 2.0 * hardware.single_rate() * hardware.cycles(),
@@ -256,7 +257,7 @@ impl Model {
                         });
                         let arguments = pointers.chain(launch.parameters.into_iter().map(Argument::Value)).collect();
                         let code = Code::Portable(Box::new(launch.kernel));
-                        Operation::Kernel(KernelLaunch { code, blocks: launch.blocks, arguments })
+                        Operation::Kernel(KernelLaunch { code, blocks: launch.blocks, arguments, maps: None })
                     }));
                 }
             }

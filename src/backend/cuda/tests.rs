@@ -1,4 +1,4 @@
-//! Tests of routes. Only the last two need a card.
+//! Tests of routes. Those from `every_route` on need a card.
 
 use std::io::Write;
 
@@ -18,7 +18,7 @@ use super::tile::planes::Planes;
 use super::{Arc, Card, gemm, pack, tile};
 use crate::program::{Access, Epilogue, Estimate, Group, Input, Place, Step};
 use crate::types::DType::{self, *};
-use crate::types::{Binary, Layout, Precision, Reducer, Scalar, Strides, Unary};
+use crate::types::{Binary, Precision, Reducer, Scalar, Strides, Unary};
 
 const PLENTY: Allowance = Allowance { workspace: 1 << 33, library: true };
 
@@ -118,6 +118,22 @@ fn random_tile_route(model: &Model, step: &Step, rng: &mut Rng) -> Option<Route>
     model.tiled(&packed, tile::tests::random_choice(&packed.product, math, &model.hardware, rng))
 }
 
+/// A random product, and a route on which the tensor memory accelerator fetches it. The model is for sm_90.
+fn random_bulk_route(model: &Model, rng: &mut Rng, most: usize) -> (Step, Vec<Route>) {
+    let is_bulk = |route: &Route| {
+        let mut operations = model.operations(route).unwrap().into_iter();
+        operations.any(|operation| matches!(operation, Operation::Kernel(launch) if launch.maps.is_some()))
+    };
+    loop {
+        let step = random_product(rng, most);
+        let routes: Vec<Route> =
+            (0..8).filter_map(|_| random_tile_route(model, &step, rng)).filter(is_bulk).take(3).collect();
+        if !routes.is_empty() {
+            return (step, routes);
+        }
+    }
+}
+
 /// The library route with the fewest copies, whatever its price.
 fn library_route(model: &Model, step: &Step) -> Option<Route> {
     (0..8).filter(|_| gemm::suits(step, &model.hardware)).find_map(|mask| {
@@ -151,6 +167,9 @@ fn a_sample_of_every_family_compiles_for_every_architecture() {
         while sample.iter().filter(|code| matches!(code, Code::Tile(_))).count() < products {
             let step = random_product(&mut rng, 1 << 22);
             sample.extend(random_tile_route(&model, &step, &mut rng).iter().flat_map(|route| codes(&model, route)));
+        }
+        for _ in (0..3).filter(|_| arch == 90) {
+            sample.extend(codes(&model, &random_bulk_route(&model, &mut rng, 1 << 22).1[0]));
         }
         for expression in ["ijk->kji", "ijk->j", "ijk,ik->ij", "ij,jk->ik", "ij,ji->"] {
             let extents = [('i', 1000), ('j', 300), ('k', 12)].into_iter().filter(|axis| expression.contains(axis.0));
@@ -211,11 +230,6 @@ fn every_route_of_a_split_16_bit_sum_can_be_built() {
     }
 }
 
-/// The lowest offset of a tensor in a step, as a distance before its origin, and the highest.
-fn reach(step: &Step, access: &Access) -> (usize, usize) {
-    Layout { shape: step.extents.clone(), strides: access.strides.clone() }.reach().unwrap()
-}
-
 #[test]
 fn routes_stay_inside_the_workspace_that_they_declare() {
     let (model, mut rng) = (Model::new(Hardware::example(90)), Rng::with_seed(3));
@@ -237,7 +251,7 @@ fn routes_stay_inside_the_workspace_that_they_declare() {
                     }
                 };
                 for access in step.accesses() {
-                    let bytes = (reach(step, access).1 + 1) * access.dtype.size();
+                    let bytes = (step.reach(access).1 + 1) * access.dtype.size();
                     assert!(workspace_offset(access.place).is_none_or(|offset| offset + bytes <= declared));
                 }
             }
@@ -266,7 +280,7 @@ struct Data {
 
 impl Data {
     fn new(step: &Step, access: &Access, rng: &mut Rng) -> Data {
-        let (before, after) = reach(step, access);
+        let (before, after) = step.reach(access);
         let origin = before.next_multiple_of(8) + usize::from(!access.aligned);
         let mut part = |wanted: bool| if wanted { f64::from(rng.i8(-2..=2)) } else { 0.0 };
         Data {
@@ -322,8 +336,12 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
     (0..cases).into_par_iter().for_each(|seed| {
         let (queue, mut rng) = (Arc::new(Queue::new(card).unwrap()), Rng::with_seed(seed));
         let _entered = card.context.enter();
-        let step = random_product(&mut rng, 1 << 21);
-        let mut routes: Vec<Route> = (0..4).filter_map(|_| random_tile_route(&card.model, &step, &mut rng)).collect();
+        let (step, mut routes) = if seed % 4 == 3 && card.model.hardware.arch == 90 {
+            random_bulk_route(&card.model, &mut rng, 1 << 23)
+        } else {
+            (random_product(&mut rng, 1 << 21), Vec::new())
+        };
+        routes.extend((routes.len()..4).filter_map(|_| random_tile_route(&card.model, &step, &mut rng)));
         routes.extend(library_route(&card.model, &step));
         let (dtype, addend) = (step.output.dtype, step.epilogue.addend.as_ref().map_or(&step.output, |d| &d.access));
         let data = [&step.inputs[0].access, &step.inputs[1].access, &step.output, addend]
@@ -357,6 +375,28 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
             assert!(got == expected, "{step:?} by {route:?}");
         }
     });
+}
+
+#[test]
+fn a_zero_alpha_does_not_hide_a_nan() {
+    let device = match crate::Device::cuda(0) {
+        Ok(device) => device,
+        Err(error) => return skip("cuda", error),
+    };
+    let mut families = FxHashSet::default();
+    for (dtype, n) in [BF16, F32, F64, C64, C128].into_iter().flat_map(|dtype| [(dtype, 300), (dtype, 2048)]) {
+        let ones = |first: f32| {
+            let values = (0..n * n).map(|at| if at == 0 { first } else { 1.0 }).collect();
+            crate::Tensor::from_vec(values, &[n, n]).unwrap().to(&device).unwrap().cast(dtype).unwrap()
+        };
+        let (a, b, mut out) = (ones(f32::NAN), ones(1.0), ones(1.0));
+        let plan = crate::Einsum::parse("ij,jk->ik").unwrap().plan(&[a.desc(), b.desc()], &device).unwrap();
+        plan.run_scaled_into(&[&a, &b], &[0.into(), 1.into()], &mut out).unwrap();
+        families.extend(plan.families());
+        let got = out.cast(C128).unwrap().to_vec::<Complex>().unwrap();
+        assert!(got[..n].iter().all(|x| x.is_nan()) && got[n..].iter().all(|&x| x == 1.0.into()), "{dtype} {plan}");
+    }
+    assert!(families.contains("library") || Card::get(0).unwrap().library().is_none(), "{families:?}");
 }
 
 #[test]

@@ -10,7 +10,7 @@ use super::operation::workspace_offset;
 use super::queue::{Lease, Queue};
 use super::route::{Allowance, Route};
 use crate::error::Result;
-use crate::program::{Access, Group, Place, Step};
+use crate::program::{Group, Place};
 use crate::types::Scalar;
 
 /// The tilings that are tried for each arrangement of the tensors, and the routes that are timed in all.
@@ -29,21 +29,13 @@ struct Bench<'a> {
     scalars: Vec<Scalar>,
 }
 
-/// The bytes that a step reaches before and after the origin of a tensor.
-fn reach(step: &Step, access: &Access) -> [usize; 2] {
-    let mut sides = [0, access.dtype.size()];
-    for (&extent, &stride) in step.extents.iter().zip(&access.strides) {
-        sides[usize::from(stride > 0)] += (extent - 1) * stride.unsigned_abs() * access.dtype.size();
-    }
-    sides.map(|bytes| bytes.next_multiple_of(256))
-}
-
 impl<'a> Bench<'a> {
     fn new(queue: &'a Queue, group: &Group, workspace: usize) -> Result<Bench<'a>> {
         let (mut reaches, mut scalars) = (FxHashMap::<Place, [usize; 2]>::default(), 0);
         for step in &group.steps {
             for access in step.accesses().filter(|access| !matches!(access.place, Place::Local(_))) {
-                let (known, new) = (reaches.entry(access.place).or_default(), reach(step, access));
+                let (known, (before, after)) = (reaches.entry(access.place).or_default(), step.reach(access));
+                let new = [before, after + 1].map(|elements| (elements * access.dtype.size()).next_multiple_of(256));
                 *known = [known[0].max(new[0]), known[1].max(new[1])];
             }
             let scales = step.inputs.iter().chain(&step.epilogue.addend).filter_map(|input| input.scale);

@@ -13,6 +13,7 @@ pub(crate) struct Limits {
     pub threads: usize,
     /// The width of a subgroup, if it is fixed and consecutive threads form one. Without it, no shuffles.
     pub subgroup: Option<usize>,
+    pub matrices: Option<Matrices>,
     pub multiprocessors: usize,
     /// Bytes a second to and from device memory.
     pub bandwidth: f64,
@@ -32,6 +33,15 @@ pub(crate) struct Limits {
     pub caps_registers: bool,
 }
 
+/// Cooperative matrices whose f16 products are summed in f32.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Matrices {
+    /// Their rows, and their columns.
+    pub side: usize,
+    /// The consecutive threads that hold one: a subgroup. There are at least `side`, and at most its square.
+    pub threads: usize,
+}
+
 impl Limits {
     /// An H100 under CUDA.
     #[cfg(test)]
@@ -40,6 +50,7 @@ impl Limits {
         multiprocessor_memory: 228 << 10,
         threads: 1024,
         subgroup: Some(32),
+        matrices: None,
         multiprocessors: 132,
         bandwidth: 3.0e12,
         flops_32: 66e12,

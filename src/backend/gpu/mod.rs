@@ -5,6 +5,7 @@ mod direct;
 pub(crate) mod kernel;
 mod launch;
 mod limits;
+pub(crate) mod parts;
 pub(crate) mod print;
 mod registers;
 pub(crate) mod rows;
@@ -16,4 +17,9 @@ mod timing;
 
 pub(crate) use choose::{candidates, choose};
 pub(crate) use launch::{Candidate, Launch, Parameter, Recipe, Source};
-pub(crate) use limits::Limits;
+pub(crate) use limits::{Limits, Matrices};
+
+/// No lock of a GPU backend guards a state that a panic could leave half changed, so a poisoned one is as good as any.
+pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -57,9 +57,13 @@ fn runners_up_agree_with_the_cpu() {
     for name in ["cuda", "wgpu"].into_iter().filter(|name| listed("EINFOLD_TEST_DEVICES", name) != Some(false)) {
         match name.parse::<Device>() {
             Ok(device) => std::thread::scope(|scope| {
-                for (seed, cases) in CASES.chunks(2).enumerate() {
-                    let (device, mut rng) = (&device, fastrand::Rng::with_seed(seed as u64));
-                    scope.spawn(move || cases.iter().for_each(|case| check(device, &mut rng, case)));
+                // On one core there is one thread, which `compute-sanitizer --tool racecheck` needs.
+                let threads = std::thread::available_parallelism().map_or(1, usize::from);
+                for first in 0..threads {
+                    let (device, cases) = (&device, (0..).zip(CASES).skip(first).step_by(threads));
+                    scope.spawn(move || {
+                        cases.for_each(|(seed, case)| check(device, &mut fastrand::Rng::with_seed(seed), case))
+                    });
                 }
             }),
             Err(error) if listed("EINFOLD_REQUIRE", name) == Some(true) => panic!("{error}"),

@@ -6,14 +6,21 @@ use wgpu::{DeviceType, Features};
 
 use super::cut::Bounds;
 use super::{Context, Wgpu};
-use crate::backend::gpu::Limits;
+use crate::backend::gpu::{Limits, Matrices};
 use crate::backend::{Backend, Capabilities};
 use crate::error::{Error, Result};
 use crate::types::DType;
 
 /// The optional features that kernels use, and how they are listed.
-const FEATURES: [(Features, &str); 3] =
-    [(Features::SHADER_F64, "f64"), (Features::SHADER_INT64, "i64"), (Features::SUBGROUP, "subgroups")];
+const FEATURES: [(Features, &str); 4] = [
+    (Features::SHADER_F64, "f64"),
+    (Features::SHADER_INT64, "i64"),
+    (Features::SUBGROUP, "subgroups"),
+    (MATRICES, "f16 matrices"),
+];
+
+/// All that cooperative matrices need.
+const MATRICES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16);
 
 /// Kernels are written for blocks of up to this many threads, which is WebGPU's default limit.
 const THREADS: u32 = 256;
@@ -45,10 +52,13 @@ pub(crate) fn open(index: usize) -> Result<Arc<dyn Backend>> {
         0 => unavailable("no adapter was found".into(), "Install your GPU's Vulkan, Metal or DX12 driver"),
         count => unavailable(format!("there is no adapter {index}, only {count}"), "`einfold devices` lists them"),
     })?;
+    let wanted = FEATURES.iter().map(|&(feature, _)| feature).filter(|&feature| adapter.features().contains(feature));
     let descriptor = wgpu::DeviceDescriptor {
         label: Some("einfold"),
-        required_features: FEATURES.iter().fold(Features::empty(), |all, &(feature, _)| all | feature)
-            & adapter.features(),
+        required_features: wanted.fold(Features::empty(), Features::union),
+        // SAFETY: the only such feature is cooperative matrices. Kernels use them in a form that the adapter lists, in
+        // uniform control flow, and on aligned places inside their own workgroup arrays.
+        experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
         required_limits: adapter.limits(),
         ..Default::default()
     };
@@ -110,12 +120,14 @@ fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) ->
         _ => (32, 2e11, 5e12),
     };
     let fixed = features.contains(Features::SUBGROUP) && info.subgroup_min_size == info.subgroup_max_size;
+    let subgroup = fixed.then_some(info.subgroup_min_size as usize);
     let workgroup_memory = given.max_compute_workgroup_storage_size as usize;
     Limits {
         workgroup_memory,
         multiprocessor_memory: 4 * workgroup_memory,
         threads: given.max_compute_invocations_per_workgroup.min(given.max_compute_workgroup_size_x) as usize,
-        subgroup: fixed.then_some(info.subgroup_min_size as usize),
+        subgroup,
+        matrices: subgroup.filter(|_| features.contains(MATRICES)).and_then(|threads| matrices(info, threads)),
         multiprocessors,
         bandwidth,
         flops_32,
@@ -126,6 +138,20 @@ fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) ->
         narrow_stores: false,
         caps_registers: false,
     }
+}
+
+/// The largest cooperative matrices that kernels can use. Only an adapter tells which it has, and not its devices.
+fn matrices(info: &wgpu::AdapterInfo, threads: usize) -> Option<Matrices> {
+    use wgpu::CooperativeScalarType::{F16, F32};
+    let forms = ADAPTERS.iter().find(|adapter| adapter.get_info() == *info)?.cooperative_matrix_properties();
+    let has = |side: usize| {
+        forms.iter().any(|form| {
+            let square = [form.m_size, form.n_size, form.k_size] == [side as u32; 3];
+            square && (form.ab_type, form.cr_type, form.saturating_accumulation) == (F16, F32, false)
+        })
+    };
+    let side = [16, 8].into_iter().find(|&side| has(side) && (side..=side * side).contains(&threads))?;
+    Some(Matrices { side, threads })
 }
 
 fn bounds(info: &wgpu::AdapterInfo, given: &wgpu::Limits) -> Bounds {

@@ -5,7 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::context::{Context, lock};
+use super::context::Context;
+use crate::backend::gpu::lock;
 use crate::error::Result;
 
 /// The most modelled seconds that are held back.

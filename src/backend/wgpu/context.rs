@@ -1,7 +1,7 @@
 //! What everything on one device shares, and the rule that wgpu's failures become errors.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::thread::{self, ThreadId};
 
 use rustc_hash::FxHashMap;
@@ -10,7 +10,7 @@ use super::backlog::Backlog;
 use super::cut::Bounds;
 use super::memory::{DeviceBuffer, Pool};
 use super::pipeline::Pipelines;
-use crate::backend::gpu::Limits;
+use crate::backend::gpu::{Limits, lock};
 use crate::backend::{Capabilities, Memory};
 use crate::error::{Error, Result};
 
@@ -29,11 +29,6 @@ pub(crate) struct Context {
     pub(super) pipelines: Pipelines,
     /// The encoder of each thread that is recording instead of submitting.
     pub(super) recordings: Mutex<FxHashMap<ThreadId, wgpu::CommandEncoder>>,
-}
-
-/// Nothing here is left half changed by a panic, so a poisoned lock is as good as any.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Context {

@@ -3,11 +3,9 @@
 //! A piece is a box of the group's axes. Where a reduced axis is cut, the pieces of one box of the output leave their
 //! results in a buffer of partial results, and a last piece merges them in order.
 
-use smallvec::smallvec;
-
-use crate::backend::gpu::{self, Candidate, Limits};
-use crate::program::{ALIGNMENT, Access, Epilogue, Estimate, Group, Input, Place, Step};
-use crate::types::{Extents, Layout, Strides, Unary};
+use crate::backend::gpu::{self, Candidate, Limits, parts};
+use crate::program::{ALIGNMENT, Access, Estimate, Group, Place, Step};
+use crate::types::Extents;
 
 /// The most outputs in a piece.
 const OUTPUTS: usize = 1 << 30;
@@ -52,12 +50,6 @@ pub(super) struct Cut<'a> {
 
 fn is_stored(access: &Access) -> bool {
     !matches!(access.place, Place::Local(_))
-}
-
-/// How many elements the step reaches before the tensor's origin, and after it.
-pub(super) fn reach(step: &Step, access: &Access) -> (usize, usize) {
-    let layout = Layout { shape: step.extents.clone(), strides: access.strides.clone() };
-    layout.reach().unwrap_or((0, isize::MAX as usize))
 }
 
 /// The fastest way to run a piece whose workspace fits the bindings.
@@ -225,36 +217,17 @@ impl<'a> Cut<'a> {
         group
     }
 
-    /// How a box walks its partial result.
-    fn partial(step: &Step) -> Access {
-        let mut strides = Strides::from_elem(0, step.extents.len());
-        (0..step.kept).rev().fold(1, |stride, axis| {
-            strides[axis] = stride;
-            stride * step.extents[axis] as isize
-        });
-        Access { place: PARTIALS, dtype: step.compute, strides, aligned: true }
-    }
-
     fn piece(&self, corner: &[usize], part: usize) -> Piece {
         let mut group = self.boxed(corner);
         if self.parts() > 1 {
-            let step = &mut group.steps[0];
-            (step.output, step.epilogue) = (Cut::partial(step), Epilogue::default());
+            group.steps[0] = parts::one(&group.steps[0], PARTIALS);
         }
         Piece::new(group, corner, part * self.partial_stride())
     }
 
     fn merge(&self, corner: &[usize]) -> Piece {
-        let mut step = self.boxed(corner).steps.remove(0);
-        let kept = step.kept;
-        step.extents.truncate(kept);
-        step.extents.push(self.parts());
-        step.accesses_mut().for_each(|access| access.strides.truncate(kept + 1));
-        let mut access = Cut::partial(&step);
-        access.strides[kept] = self.partial_stride() as isize;
-        step.inputs = smallvec![Input { access, conjugate: false, unary: Unary::Identity, scale: None }];
-        step.joins.clear();
-        Piece::new(Group::single(step), &corner[..kept], 0)
+        let step = parts::merge(&self.boxed(corner).steps[0], PARTIALS, self.parts(), self.partial_stride());
+        Piece::new(Group::single(step), &corner[..self.kept()], 0)
     }
 }
 
@@ -263,7 +236,7 @@ impl Piece {
     fn new(mut group: Group, corner: &[usize], partial: usize) -> Piece {
         let mut windows: Vec<(Window, usize)> = Vec::new();
         for step in &mut group.steps {
-            let reaches: Vec<_> = step.accesses().map(|access| reach(step, access)).collect();
+            let reaches: Vec<_> = step.accesses().map(|access| step.reach(access)).collect();
             for (access, (before, after)) in step.accesses_mut().zip(reaches).filter(|(access, _)| is_stored(access)) {
                 let moved = corner.iter().zip(&access.strides).map(|(&first, &stride)| first as isize * stride);
                 let origin = if access.place == PARTIALS { partial as isize } else { moved.sum() };

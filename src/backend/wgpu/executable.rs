@@ -7,11 +7,12 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use wgpu::BufferUsages;
 
-use super::context::{Context, lock};
+use super::context::Context;
 use super::cut::{Cut, PARTIALS, Window};
 use super::memory::{self, DeviceBuffer};
 use super::pipeline::Pipeline;
 use super::rows::Share;
+use crate::backend::gpu::lock;
 use crate::backend::gpu::print::wgsl;
 use crate::backend::gpu::{Launch, Parameter, Recipe, Source};
 use crate::backend::{Binding, Executable};
@@ -169,7 +170,7 @@ struct Bound<'a> {
 impl Executable for Dispatches {
     unsafe fn run(&self, arguments: &[Binding<'_>], scalars: &[Scalar]) -> Result<()> {
         let context = &self.context;
-        let lease = |&bytes: &usize| (bytes > 0).then(|| DeviceBuffer::lease(context, bytes)).transpose();
+        let lease = |&bytes: &usize| (bytes > 0).then(|| DeviceBuffer::scratch(context, bytes)).transpose();
         let scratch = self.scratch.iter().map(lease).collect::<Result<SmallVec<[_; 8]>>>()?;
         let recording = context.is_recording();
         let find = |home: Home| {

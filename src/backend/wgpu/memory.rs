@@ -6,8 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use wgpu::BufferUsages;
 
-use super::context::{Context, lock};
+use super::context::Context;
+use crate::backend::gpu::lock;
 use crate::error::Result;
+use crate::program::ALIGNMENT;
 
 /// The most buffers that wait in the pool.
 const IDLE_BUFFERS: usize = 256;
@@ -27,14 +29,23 @@ pub(crate) struct DeviceBuffer {
 }
 
 impl DeviceBuffer {
-    /// At least `bytes`, with unspecified contents.
+    /// At least `bytes`, with unspecified contents. There are sixteen sizes to each doubling, so that shapes that drift
+    /// reuse buffers.
     pub(super) fn lease(context: &Arc<Context>, bytes: usize) -> Result<DeviceBuffer> {
+        Self::lease_in_units(context, bytes, (bytes.checked_next_power_of_two().unwrap_or(0) / 32).max(256))
+    }
+
+    /// The same for memory that counts against a limit, and so is not rounded up.
+    pub(super) fn scratch(context: &Arc<Context>, bytes: usize) -> Result<DeviceBuffer> {
+        Self::lease_in_units(context, bytes, ALIGNMENT)
+    }
+
+    fn lease_in_units(context: &Arc<Context>, bytes: usize, unit: usize) -> Result<DeviceBuffer> {
         let largest = context.largest_buffer;
         if bytes as u64 > largest {
             return Err(context.out_of_memory(bytes, largest as usize));
         }
-        // Sixteen sizes to each doubling, so that shapes that drift reuse buffers.
-        let size = (bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 32).max(256)) as u64).min(largest);
+        let size = (bytes.max(1).next_multiple_of(unit) as u64).min(largest);
         let idle = lock(&context.pool).take(size);
         let raw = idle.map_or_else(|| create(context, size, USAGE), Ok)?;
         Ok(DeviceBuffer { raw, context: Arc::clone(context), shared: AtomicBool::new(false) })

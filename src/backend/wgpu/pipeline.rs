@@ -4,8 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
-use super::context::{Context, lock};
+use super::context::Context;
 use crate::backend::gpu::kernel::Kernel;
+use crate::backend::gpu::lock;
 use crate::backend::gpu::print::wgsl;
 use crate::error::{Error, Result};
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::smallvec;
 
-use super::{Wgpu, cut, executable};
+use super::{DeviceBuffer, Wgpu, cut, executable};
 use crate::backend::gpu::{self, kernel::Builder};
 use crate::backend::{self, Backend, Binding, CompileOptions, Executable};
 use crate::error::Error;
@@ -98,32 +98,53 @@ fn on_cpu(program: &Program, tensors: &[Vec<u8>]) -> Vec<u8> {
     result(cpu.as_ref(), executable.as_ref(), tensors)
 }
 
+/// Runs any candidate of a family for a random contraction, if it has one, and returns the number of its launches.
+fn check_family(wgpu: &Wgpu, family: &str, dtype: DType, rng: &mut fastrand::Rng) -> Option<usize> {
+    let step = std::iter::repeat_with(|| contraction(dtype, rng)).find(|step| step.outputs() * step.terms() < 1 << 22);
+    let group = Group::single(step?);
+    let mut candidates = gpu::candidates(&group, &wgpu.0.limits, 300);
+    candidates.retain(|candidate| candidate.family == family);
+    let recipe = rng.choice(candidates)?.recipe();
+    let step = &group.steps[0];
+    let accesses = [&step.inputs[0].access, &step.inputs[1].access, &step.output];
+    let tensors = accesses.map(|access| whole_numbers(dtype, step.elements(access), rng));
+    let program = Program { groups: vec![group.clone()], ..Program::default() };
+    // The pieces of a program number their arguments in the same order.
+    let executable = executable::compile(&wgpu.0, &program, &|_| Some(recipe.clone())).unwrap();
+    assert!(result(wgpu, &executable, &tensors) == on_cpu(&program, &tensors), "{step:?}");
+    Some(recipe.launches.len())
+}
+
 #[test]
 fn tiles_of_every_dtype_and_shape_agree_with_the_cpu() {
     let Some(wgpu) = adapter() else { return };
     let cases = if super::has_hardware() { 90 } else { 30 };
-    let (mut tiled, mut split) = (0, 0);
-    for (seed, &dtype) in (0..cases).zip(DType::ALL.iter().rev().cycle()) {
-        let rng = &mut fastrand::Rng::with_seed(seed);
-        let step =
-            std::iter::repeat_with(|| contraction(dtype, rng)).find(|step| step.outputs() * step.terms() < 1 << 22);
-        let group = Group::single(step.unwrap());
-        let mut tiles = gpu::candidates(&group, &wgpu.0.limits, 100);
-        tiles.retain(|candidate| candidate.family == "tile");
-        if tiles.is_empty() || wgpu.capabilities().unsupported.iter().any(|(lacked, _)| *lacked == dtype) {
-            continue;
-        }
-        let recipe = tiles.swap_remove(rng.usize(..tiles.len())).recipe();
-        (tiled, split) = (tiled + 1, split + recipe.launches.len() - 1);
-        let step = &group.steps[0];
-        let accesses = [&step.inputs[0].access, &step.inputs[1].access, &step.output];
-        let tensors = accesses.map(|access| whole_numbers(dtype, step.elements(access), rng));
-        let program = Program { groups: vec![group.clone()], ..Program::default() };
-        // The pieces of a program number their arguments in the same order.
-        let executable = executable::compile(&wgpu.0, &program, &|_| Some(recipe.clone())).unwrap();
-        assert!(result(wgpu.as_ref(), &executable, &tensors) == on_cpu(&program, &tensors), "seed {seed}: {step:?}");
+    let has = |dtype: &&DType| wgpu.capabilities().unsupported.iter().all(|(lacked, _)| lacked != *dtype);
+    let check = |(seed, &dtype)| check_family(&wgpu, "tile", dtype, &mut fastrand::Rng::with_seed(seed as u64));
+    let launches: Vec<_> = (0..cases).zip(DType::ALL.iter().rev().filter(has).cycle()).filter_map(check).collect();
+    assert!(launches.len() > cases / 2 && launches.contains(&2), "{launches:?}");
+}
+
+#[test]
+fn cooperative_matrices_agree_with_the_cpu() {
+    let Some(wgpu) = adapter().filter(|wgpu| wgpu.0.limits.matrices.is_some()) else {
+        let required = std::env::var("EINFOLD_REQUIRE").is_ok_and(|list| list.contains("matrices"));
+        return assert!(!required, "EINFOLD_REQUIRE demands cooperative matrices, but the adapter has none");
+    };
+    let cases = if super::has_hardware() { 120 } else { 24 };
+    let (rng, mut launches) = (&mut fastrand::Rng::with_seed(7), Vec::new());
+    while launches.len() < cases {
+        launches.extend(check_family(&wgpu, "matrix", DType::F16, rng));
     }
-    assert!(tiled > cases / 2 && split > 0, "{tiled} tiled, {split} split");
+    assert!(launches.contains(&2), "no sum was split");
+}
+
+#[test]
+fn scratch_memory_is_not_rounded_up() {
+    let Some(wgpu) = adapter() else { return };
+    let bytes = (1 << 20) + 16;
+    assert!(DeviceBuffer::lease(&wgpu.0, bytes).unwrap().raw.size() > bytes as u64);
+    assert_eq!(DeviceBuffer::scratch(&wgpu.0, bytes).unwrap().raw.size(), bytes as u64);
 }
 
 #[test]

@@ -6,8 +6,9 @@ use std::task::{Poll, Waker};
 
 use wgpu::BufferUsages;
 
-use super::context::{Context, lock};
+use super::context::Context;
 use super::memory::{self, DeviceBuffer};
+use crate::backend::gpu::lock;
 use crate::error::{Error, Result};
 
 /// The most bytes that are staged at once, where the caller waits anyway.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::context::Context;
+use super::executable;
 use super::memory::DeviceBuffer;
-use super::{cut, executable};
 use crate::backend::gpu::{self, Recipe};
 use crate::backend::{Binding, Executable, Memory};
 use crate::error::Result;
@@ -57,7 +57,7 @@ fn stand_ins(context: &Arc<Context>, group: &Group) -> Result<Vec<(DeviceBuffer,
     let mut needs = BTreeMap::new();
     for (step, access) in group.steps.iter().flat_map(|step| step.accesses().map(move |access| (step, access))) {
         if let Place::Argument(number) = access.place {
-            let (before, after) = cut::reach(step, access);
+            let (before, after) = step.reach(access);
             let origin = before.next_multiple_of(ALIGNMENT);
             needs.insert(number, (origin, (origin + after + 1) * access.dtype.size()));
         }

@@ -3,6 +3,7 @@
 //! A tile is a box over several axes. Blocks stay resident and take tile after tile; asynchronous copies run ahead
 //! of the products, across tiles too; and results leave from registers or through shared memory.
 
+mod bulk;
 mod habits;
 pub(crate) mod planes;
 mod price;
@@ -45,7 +46,9 @@ pub(crate) fn launch(step: &Step, choice: &Choice, gate: Option<Gate>, hardware:
         [a.place, b.place, step.output.place, d.place, gate.map_or(a.place, |gate| gate.flags)].map(Argument::Pointer);
     let values = spec.parameters(step, &problem, choice.splits).into_iter().map(Argument::Value);
     let arguments = pointers.into_iter().chain(values).collect();
-    Some(KernelLaunch { code: Code::Tile(Box::new(spec)), blocks: items, arguments })
+    let map = |tensor: usize| Some(spec.tiling.boxes[tensor].as_ref()?.map(&problem, tensor, [a, b][tensor].place));
+    let maps = spec.tiling.is_bulk().then(|| Box::new([problem::A, problem::B].map(map)));
+    Some(KernelLaunch { code: Code::Tile(Box::new(spec)), blocks: items, arguments, maps })
 }
 
 /// `choice` with its sum in exactly `splits` parts, if none of them is then empty.

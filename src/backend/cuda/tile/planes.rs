@@ -79,7 +79,7 @@ impl Planes {
             let values = apart.into_iter().map(Parameter::Bits).chain(words(&halves)).map(Argument::Value);
             let pointers = [old.place, new.place, workspace(start + 4 * BLOCKS * input)].map(Argument::Pointer);
             let arguments = pointers.into_iter().chain(values).collect();
-            Some((KernelLaunch { code: Code::Planes, blocks: BLOCKS, arguments }, new))
+            Some((KernelLaunch { code: Code::Planes, blocks: BLOCKS, arguments, maps: None }, new))
         };
         let ((first, a), (second, b)) = (convert(0)?, convert(1)?);
         Some(Planes { launches: [first, second], seconds, flags: workspace(start), end, inputs: [a, b] })

@@ -73,6 +73,8 @@ enum Load {
     Conversions,
     ReadSectors,
     ReadLines,
+    /// Lines that the tensor memory accelerator reads in place of the threads.
+    BulkLines,
     /// Lines that narrow copies bring through the first-level cache, over the kibibytes that shared memory leaves it.
     CachedLines,
     Reads,
@@ -185,9 +187,9 @@ impl Demand {
                 steps * (factors[A] * widened(A) + factors[B] * widened(B)) + items * g * m * n * widened(C),
             ),
             (Load::ReadSectors, fetched(&|t| traffic[t].sectors)),
-            (Load::ReadLines, fetched(&|t| traffic[t].lines)),
+            (if tiling.is_bulk() { Load::BulkLines } else { Load::ReadLines }, fetched(&|t| traffic[t].lines)),
             (Load::CachedLines, fetched(&|t| if is_narrow(t) { traffic[t].lines } else { 0.0 }) / spare),
-            (Load::Reads, fetched(&|t| traffic[t].instructions)),
+            (Load::Reads, if tiling.is_bulk() { 0.0 } else { fetched(&|t| traffic[t].instructions) }),
             (Load::Held, fetched(&|t| singly(t, tiling.operands[t].held))),
             (
                 Load::Scattered,
@@ -225,6 +227,7 @@ const SHARED_MEMORY: &[(Load, f64)] = &[
     (Factors, 0.795),
     (ReadSectors, 0.0806),
     (ReadLines, 0.543),
+    (BulkLines, 0.543),
     (Reads, 2.59),
     (Held, 2.76),
     (Scattered, 1.68),
@@ -236,6 +239,7 @@ const SHARED_MEMORY: &[(Load, f64)] = &[
 const CACHE: &[(Load, f64)] = &[
     (ReadSectors, 0.447),
     (ReadLines, 1.04),
+    (BulkLines, 1.04),
     (WriteSectors, 0.794),
     (PartialSectors, 6.14),
     (DirectPartialSectors, 0.0966),

@@ -92,6 +92,7 @@ impl Search<'_> {
         self.turn(best, 2..=5, |knobs, stages| knobs.stages = stages);
         self.turn(best, [false, true], |knobs, keeps| knobs.keeps = keeps);
         self.turn(best, [false, true], |knobs, defers| knobs.defers = defers);
+        self.turn(best, [false, true], |knobs, bulk| knobs.bulk = bulk);
     }
 
     /// The best start for one orientation and kind of instruction.
@@ -112,8 +113,18 @@ impl Search<'_> {
             let is_wide = math == Math::Planes || columns * size >= 256;
             let warps = if rows >= 256 || (rows >= 128 && is_wide) { 8 } else { 4 };
             let leads = [512, 64 / size, 64 / size, 64 / size];
-            let knobs =
-                Knobs { swapped, warpgroup, limits, leads, warps, stages: 3, staged, keeps: true, defers: warpgroup };
+            let knobs = Knobs {
+                swapped,
+                warpgroup,
+                limits,
+                leads,
+                warps,
+                stages: 3,
+                staged,
+                keeps: true,
+                defers: warpgroup,
+                bulk: true,
+            };
             let lean = Knobs {
                 stages: 2,
                 staged: false,

@@ -29,6 +29,9 @@ struct Writer<'a> {
 pub(crate) fn source(spec: &Spec) -> String {
     let text = [include_str!("instructions.cuh"), include_str!("elements.cuh")].concat();
     let mut writer = Writer { spec, text };
+    if spec.tiling.is_bulk() {
+        writer.text += include_str!("bulk.cuh");
+    }
     writer.constants();
     writer.types();
     writer.locate(false);
@@ -36,6 +39,9 @@ pub(crate) fn source(spec: &Spec) -> String {
     for tensor in [A, B] {
         writer.fetch(tensor);
         writer.deposit(tensor);
+        if spec.tiling.is_bulk() {
+            writer.fetch_boxes(tensor);
+        }
     }
     [G, M, N].into_iter().for_each(|role| writer.spot(role));
     if spec.tiling.staged {
@@ -46,7 +52,7 @@ pub(crate) fn source(spec: &Spec) -> String {
     if spec.tiling.math.is_warpgroup() {
         writer.wgmma();
     }
-    writer.text + include_str!("epilogue.cuh") + include_str!("kernel.cuh")
+    writer.text + include_str!("epilogue.cuh") + include_str!("products.cuh") + include_str!("kernel.cuh")
 }
 
 fn joined(parts: impl Iterator<Item = String>, separator: &str, empty: &str) -> String {
@@ -124,6 +130,9 @@ impl Writer<'_> {
             }
         }
         self.define("C_START", tiling.operand_bytes());
+        self.define("BULK", tiling.is_bulk());
+        self.define("BULK_BYTES", tiling.boxes.iter().flatten().map(|boxes| boxes.bytes(&tiling.tile)).sum::<usize>());
+        self.define("BARRIERS", tiling.operand_bytes() + spec.staging_bytes);
         self.define("FLAGS", spec.gate.map_or(0, |_| FLAGS));
         self.define("FOR_UNUSUAL", spec.gate == Some(true));
         self.define("STAGED", tiling.staged);
@@ -261,6 +270,24 @@ impl Writer<'_> {
                 emit!(self, "    if ({in_box}) copy_part<{bytes}>({to}, from, {inside} ? {valid} : 0);");
             } else {
                 emit!(self, "    if ({in_box}) copy<{bytes}>({to}, from, {inside});");
+            }
+        }
+        emit!(self, "}}");
+    }
+
+    /// The same by the tensor memory accelerator. It does nothing for a resident operand.
+    fn fetch_boxes(&mut self, tensor: usize) {
+        let (spec, name, tile) = (self.spec, NAMES[tensor], &self.spec.tiling.tile);
+        let parameters = "const Parameters& p, const Corner& at, int stage, const Map& map, int barrier";
+        emit!(self, "DEVICE void fetch_boxes_{name}({parameters}) {{");
+        if let Some(boxes) = &spec.tiling.boxes[tensor] {
+            for number in 0..boxes.count(tile) {
+                let place: usize =
+                    boxes.corner(tile, number).map(|(axis, at)| at * spec.axis_stride(tensor, axis)).sum();
+                let corner =
+                    boxes.corner(tile, number).map(|(axis, at)| format!("p.extents[{axis}] - at.left[{axis}] + {at}"));
+                let to = self.address(tensor, &place.to_string());
+                emit!(self, "    copy_box({to}, map, barrier, {});", joined(corner, ", ", ""));
             }
         }
         emit!(self, "}}");

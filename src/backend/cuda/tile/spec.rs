@@ -101,7 +101,7 @@ impl Spec {
     }
 
     pub fn shared_bytes(&self) -> usize {
-        self.tiling.operand_bytes() + self.staging_bytes
+        self.tiling.operand_bytes() + self.staging_bytes + self.tiling.barrier_bytes()
     }
 
     /// Whether the kernel uses instructions that only this exact architecture has.

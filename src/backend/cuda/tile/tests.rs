@@ -11,7 +11,7 @@ use crate::backend::cuda::tests::random_product;
 /// Any choice that fits the card, perhaps with a split sum.
 pub(crate) fn random_choice(step: &Step, math: Math, hardware: &Hardware, rng: &mut Rng) -> Choice {
     loop {
-        let limits = [&[1, 1, 4][..], &[16, 64, 96, 256], &[8, 24, 64, 128], &[16, 32, 48, 128]];
+        let limits = [&[1, 1, 4][..], &[16, 64, 96, 256], &[8, 24, 64, 128], &[16, 32, 48, 64, 128]];
         let knobs = Knobs {
             swapped: rng.bool(),
             warpgroup: math == Math::Half && hardware.arch == 90 && rng.bool(),
@@ -22,6 +22,7 @@ pub(crate) fn random_choice(step: &Step, math: Math, hardware: &Hardware, rng: &
             staged: rng.bool(),
             keeps: rng.bool(),
             defers: rng.bool(),
+            bulk: rng.u8(..4) > 0,
         };
         let problem = Problem::new(step, math, knobs.swapped);
         if let Some(tiling) = Tiling::new(&problem, &knobs, hardware) {
@@ -92,6 +93,38 @@ fn each_element_has_its_own_aligned_place_in_shared_memory() {
             assert_eq!(places.len(), spec.tiling.elements(tensor));
         }
     }
+}
+
+#[test]
+fn boxes_put_each_element_where_the_threads_would() {
+    let mut checked = 0;
+    for (problem, spec) in specs(6000) {
+        let (tile, operands) = (&spec.tiling.tile, spec.tiling.operands);
+        for (tensor, boxes) in [A, B].into_iter().filter_map(|t| Some((t, spec.tiling.boxes[t].as_ref()?))) {
+            // Before the swizzle: panel, row, and byte within the panel's row.
+            let flat = |at: usize| (at & 0xffff) / 128 * operands[tensor].rows * 128 + (at >> 16) * 128 + at % 128;
+            let mut inside = 0;
+            for number in 0..boxes.count(tile) {
+                let start =
+                    flat(boxes.corner(tile, number).map(|(axis, at)| at * spec.axis_stride(tensor, axis)).sum());
+                assert_eq!(start % 1024, 0);
+                for element in 0..boxes.bytes(tile) / 2 / boxes.count(tile) {
+                    let (mut rest, mut place, mut in_tile) = (element, 0, true);
+                    for ((axis, length), (_, first)) in boxes.lengths().zip(boxes.corner(tile, number)) {
+                        let at = first + rest % length;
+                        assert!(at < tile[axis] || at >= problem.axes[axis].extent, "{spec:?}");
+                        (place, in_tile) = (place + at * spec.axis_stride(tensor, axis), in_tile && at < tile[axis]);
+                        rest /= length;
+                    }
+                    assert!(flat(place) == start + 2 * element && flat(place) < operands[tensor].bytes, "{spec:?}");
+                    inside += usize::from(in_tile);
+                }
+            }
+            assert_eq!(inside, spec.tiling.elements(tensor));
+            checked += 1;
+        }
+    }
+    assert!(checked > 30, "{checked}");
 }
 
 #[test]

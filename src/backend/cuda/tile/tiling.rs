@@ -2,6 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
+use super::bulk::{BARRIER_BYTES, Boxes};
 pub(super) use super::problem::Math;
 use super::problem::{A, B, C, Problem};
 use crate::backend::cuda::hardware::Hardware;
@@ -38,6 +39,8 @@ pub(crate) struct Knobs {
     pub keeps: bool,
     /// Whether staged results leave during the next tile's products.
     pub defers: bool,
+    /// Whether the tensor memory accelerator fetches the operands, if it can.
+    pub bulk: bool,
 }
 
 /// How an operand's part of a tile gets to shared memory, and how it lies there.
@@ -86,6 +89,8 @@ pub(super) struct Tiling {
     /// What one warp has of each: matrices, sets of 16 rows and sets of 8 columns.
     pub each: [usize; 3],
     pub operands: [Operand; 2],
+    /// If the tensor memory accelerator fetches, then it does so for each operand that is not resident.
+    pub boxes: [Option<Boxes>; 2],
     /// The elements of the result that a thread stores at once.
     pub vector: usize,
     /// Whether a thread's two neighbouring columns are stored together, to shared memory if `staged`.
@@ -152,6 +157,7 @@ impl Tiling {
         let (warps, each) = Self::share(problem, math, sizes, knobs.warps.into())?;
         let mut tiling = Tiling {
             operands: [A, B].map(|_| Operand::EMPTY),
+            boxes: [None, None],
             vector: 1,
             paired: false,
             staged: knobs.staged,
@@ -181,7 +187,14 @@ impl Tiling {
             tiling.stages = 2;
             tiling.operands.iter_mut().filter(|operand| !operand.resident).for_each(|operand| operand.stages = 2);
         }
-        let shared = tiling.operand_bytes() + tiling.staging_bytes(problem);
+        if knobs.bulk && math.is_warpgroup() {
+            let streams = |tensor: usize| !tiling.operands[tensor].resident;
+            let boxes = [A, B].map(|tensor| streams(tensor).then(|| Boxes::new(problem, &tiling, tensor)).flatten());
+            if [A, B].into_iter().all(|tensor| boxes[tensor].is_some() == streams(tensor)) {
+                tiling.boxes = boxes;
+            }
+        }
+        let shared = tiling.operand_bytes() + tiling.staging_bytes(problem) + tiling.barrier_bytes();
         let registers = tiling.registers(problem);
         if shared > hardware.shared_bytes || registers > 255 {
             return None;
@@ -317,6 +330,14 @@ impl Tiling {
     /// Whether registers hold an operand of the next step.
     pub fn holds(&self) -> bool {
         self.operands.iter().any(|operand| operand.held && !operand.resident)
+    }
+
+    pub fn is_bulk(&self) -> bool {
+        self.boxes.iter().any(Option::is_some)
+    }
+
+    pub fn barrier_bytes(&self) -> usize {
+        if self.is_bulk() { BARRIER_BYTES } else { 0 }
     }
 
     /// How many steps the copies run ahead of the products. Asynchronous products keep one more stage busy.

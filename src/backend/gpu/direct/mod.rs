@@ -9,9 +9,8 @@ mod kernel;
 mod search;
 
 use super::registers::Tiling;
-use super::{Candidate, Launch, Limits};
-use crate::program::{ALIGNMENT, Access, Epilogue, Input, Place, Step};
-use crate::types::{Extents, Layout, Unary};
+use super::{Candidate, Launch, Limits, parts};
+use crate::program::{ALIGNMENT, Access, Place, Step};
 
 const THREADS: usize = 256;
 
@@ -79,24 +78,11 @@ fn launches(step: &Step, shape: &Shape, limits: &Limits) -> Vec<Launch> {
     [kernel::build(&first, shape, limits)].into_iter().chain(merge).collect()
 }
 
-/// The step that leaves one part's result in the workspace, and the launch that merges `parts` of those.
+/// The step that leaves one part's result in the workspace, and the launch that merges `count` of those.
 ///
 /// Local 0 stands for the workspace, which holds a row-major result for each part.
-pub(super) fn in_parts(step: &Step, parts: usize, limits: &Limits) -> (Step, Option<Launch>) {
-    let kept = &step.extents[..step.kept];
-    let dense = Layout::dense(kept, (0..step.kept).rev()).map(|layout| layout.strides).unwrap_or_default();
-    let workspace = Access { place: Place::Local(0), dtype: step.compute, strides: dense, aligned: true };
-
-    let mut first = Step { epilogue: Epilogue::default(), output: workspace.clone(), ..step.clone() };
-    first.output.strides.resize(step.extents.len(), 0);
-
-    let mut second = Step { extents: Extents::from_slice(kept), joins: Default::default(), ..step.clone() };
-    second.inputs =
-        smallvec::smallvec![Input { access: workspace, conjugate: false, unary: Unary::Identity, scale: None }];
-    second.extents.push(parts);
-    for access in second.accesses_mut() {
-        access.strides.truncate(step.kept);
-        access.strides.push(if access.place == Place::Local(0) { step.outputs() as isize } else { 0 });
-    }
+pub(super) fn in_parts(step: &Step, count: usize, limits: &Limits) -> (Step, Option<Launch>) {
+    let (first, second) =
+        (parts::one(step, Place::Local(0)), parts::merge(step, Place::Local(0), count, step.outputs()));
     (first, search::best(&second, limits, false, 1).first().map(|(_, how)| kernel::build(&second, how, limits)))
 }

@@ -155,10 +155,16 @@ impl Builder {
     }
 
     pub fn var<'b>(&'b self, first: Expr<'b>) -> Var<'b> {
-        let number = self.state.borrow().variables;
-        self.state.borrow_mut().variables += 1;
+        let number = self.fresh();
         self.push(Statement::Declare(number, first.id));
         Var { builder: self, number, ty: first.ty }
+    }
+
+    /// The number of a new variable or matrix.
+    pub(super) fn fresh(&self) -> usize {
+        let mut state = self.state.borrow_mut();
+        state.variables += 1;
+        state.variables - 1
     }
 
     /// Runs `then` where `condition` holds. A constant condition leaves no branch.

@@ -13,8 +13,8 @@ use crate::types::DType;
 /// whichever is less. More than 16 bytes take several instructions.
 #[derive(Clone, Copy)]
 pub(crate) struct Memory<'b> {
-    builder: &'b Builder,
-    space: Space,
+    pub(super) builder: &'b Builder,
+    pub(super) space: Space,
     pub dtype: DType,
 }
 
@@ -113,6 +113,14 @@ impl<'b> Memory<'b> {
 }
 
 impl<'b> Packet<'b> {
+    /// One of its 16-bit elements, bit for bit.
+    pub fn half(&self, at: usize) -> Packet<'b> {
+        debug_assert_eq!(self.dtype.size(), 2);
+        let word = self.lanes[at / 2];
+        let lane = if at % 2 == 1 { word >> 16 } else { word & 0xffff };
+        Packet { dtype: self.dtype, count: 1, lanes: smallvec::smallvec![lane] }
+    }
+
     /// The elements, each in the dtype in which arithmetic on it is done.
     pub fn unpack(&self) -> Vec<Value<'b>> {
         let (dtype, size) = (self.dtype, self.dtype.size());

@@ -6,6 +6,7 @@
 
 mod builder;
 mod expr;
+mod matrix;
 mod memory;
 mod operators;
 mod order;
@@ -14,6 +15,7 @@ mod value;
 
 pub(crate) use builder::{Builder, Unroll, Var};
 pub(crate) use expr::{Divisor, Expr, IntoExpr};
+pub(crate) use matrix::Matrix;
 pub(crate) use memory::{Memory, Packet};
-pub(crate) use tree::{Array, Buffer, Id, Kernel, Node, Op, Space, Statement, Transfer, Ty};
+pub(crate) use tree::{Array, Buffer, Id, Kernel, MatrixOp, Node, Op, Space, Statement, Submatrix, Transfer, Ty};
 pub(crate) use value::{Value, Variable};

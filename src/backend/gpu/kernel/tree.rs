@@ -162,6 +162,53 @@ pub(crate) enum Statement {
     },
     /// Waits for the block's threads, and orders their accesses to workgroup memory.
     Barrier,
+    Matrix(MatrixOp),
+}
+
+/// Where a cooperative matrix lies in workgroup memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Submatrix {
+    pub space: Space,
+    /// Of the first element.
+    pub index: Id,
+    /// The elements from one row to the next, or else from one column to the next.
+    pub pitch: usize,
+    pub row_major: bool,
+}
+
+/// What the threads of a subgroup do together to numbered matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum MatrixOp {
+    /// Makes a sum of f32.
+    Zero {
+        matrix: usize,
+        side: usize,
+    },
+    /// Makes a left or a right factor of f16. The kernel loads nothing else from that array.
+    Load {
+        matrix: usize,
+        side: usize,
+        right: bool,
+        from: Submatrix,
+    },
+    AddProduct {
+        sum: usize,
+        left: usize,
+        right: usize,
+    },
+    Store {
+        matrix: usize,
+        to: Submatrix,
+    },
+}
+
+impl MatrixOp {
+    pub fn submatrix(&self) -> Option<&Submatrix> {
+        match self {
+            MatrixOp::Load { from: place, .. } | MatrixOp::Store { to: place, .. } => Some(place),
+            MatrixOp::Zero { .. } | MatrixOp::AddProduct { .. } => None,
+        }
+    }
 }
 
 /// A tensor in device memory.
@@ -237,6 +284,7 @@ impl Statement {
             }
             Statement::Store(transfer, lanes) => lanes.iter().copied().chain([transfer.index]).collect(),
             Statement::Loop { start, end, step, .. } => smallvec::smallvec![*start, *end, *step],
+            Statement::Matrix(op) => op.submatrix().map(|place| place.index).into_iter().collect(),
         }
     }
 

@@ -6,7 +6,7 @@
 //! function's limit first.
 
 use super::{Dialect, Unrolling};
-use crate::backend::gpu::kernel::{Array, Kernel, Op, Space, Transfer, Ty};
+use crate::backend::gpu::kernel::{Array, Kernel, MatrixOp, Op, Space, Transfer, Ty};
 use crate::types::DType;
 
 const FROM_HALF: &str = r#"__device__ __forceinline__ float from_half(unsigned word) {
@@ -211,5 +211,9 @@ impl Dialect for Cuda<'_> {
 
     fn barrier(&self) -> &'static str {
         "__syncthreads();"
+    }
+
+    fn matrix(&self, _: &MatrixOp, _: &str) -> String {
+        unreachable!("CUDA's limits offer no cooperative matrices, as it has its own tensor family")
     }
 }

@@ -5,7 +5,7 @@ pub(crate) mod cuda;
 #[cfg(feature = "wgpu")]
 pub(crate) mod wgsl;
 
-use super::kernel::{Id, Kernel, Node, Op, Statement, Transfer, Ty};
+use super::kernel::{Id, Kernel, MatrixOp, Node, Op, Statement, Transfer, Ty};
 
 /// An expression longer than this gets a name, which keeps lines readable and parsers' recursion shallow.
 const INLINE_LENGTH: usize = 72;
@@ -38,6 +38,9 @@ trait Dialect {
     fn unroll(&self, factor: usize) -> Unrolling;
 
     fn barrier(&self) -> &'static str;
+
+    /// `index` is that of the operation's submatrix, if it has one.
+    fn matrix(&self, op: &MatrixOp, index: &str) -> String;
 }
 
 /// The statements of the kernel. They may use `thread`, `block`, and `p0`, `p1`, ... for the parameters.
@@ -151,6 +154,9 @@ impl Printer<'_> {
                     "}".into()
                 }
                 Statement::Barrier => self.dialect.barrier().into(),
+                Statement::Matrix(op) => {
+                    self.dialect.matrix(op, op.submatrix().map_or("", |place| &texts[place.index]))
+                }
             };
             self.line(depth, &text);
         }

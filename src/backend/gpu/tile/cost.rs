@@ -2,12 +2,15 @@
 
 use super::mover::{self, Bit, Mover};
 use super::problem::Problem;
-use super::{BATCH, COLUMNS, ROWS, SUM, Shape};
+use super::{BATCH, COLUMNS, ROWS, SUM, Shape, matrices};
 use crate::backend::gpu::Limits;
 use crate::backend::gpu::timing::{self, CACHE_BYTES, LATENCY, WARP};
 
 /// The most terms that a thread adds up in a row, which bounds the rounding error.
 const LONGEST_SUM: usize = 1 << 14;
+
+/// How many times faster than 32-bit arithmetic cooperative matrices multiply.
+const MATRIX_GAIN: f64 = 6.0;
 
 /// The threads along the batch, the rows and the columns.
 const THREADS: &[[usize; 3]] = &[
@@ -33,15 +36,18 @@ pub(super) fn best(problem: &Problem<'_>, limits: &Limits, count: usize) -> Vec<
     if lengths[ROWS].min(lengths[COLUMNS]) < 4 || problem.step.accesses().count() > limits.buffers {
         return Vec::new();
     }
-    let mut priced = Vec::new();
+    let oversized = |shape: &Shape| shape.tile().iter().zip(lengths).any(|(&tile, length)| tile / 2 >= length);
+    let fits = |shape: Shape| shape.bytes(problem) <= limits.workgroup_memory && registers(problem, &shape) <= 200;
+    let by_matrices = matrices::shapes(problem, limits).into_iter().filter(|shape| !oversized(shape) && fits(*shape));
+    let mut priced: Vec<_> = by_matrices.filter_map(|shape| price(problem, shape, limits)).collect();
     for (&threads, &held) in THREADS.iter().flat_map(|threads| HELD.iter().map(move |held| (threads, held))) {
         for depth in [4, 8, 16] {
-            let shape = Shape { threads, held, depth, parts: 1 };
-            let oversized = shape.tile().iter().zip(lengths).any(|(&tile, length)| tile / 2 >= length);
-            let fits =
-                |shape: Shape| shape.bytes(problem) <= limits.workgroup_memory && registers(problem, &shape) <= 200;
+            let shape = Shape { threads, held, depth, parts: 1, matrices: None };
             // The shallowest stage is a last resort.
-            if !oversized && fits(shape) && (depth > 4 || lengths[SUM] == 4 || !fits(Shape { depth: 8, ..shape })) {
+            if !oversized(&shape)
+                && fits(shape)
+                && (depth > 4 || lengths[SUM] == 4 || !fits(Shape { depth: 8, ..shape }))
+            {
                 priced.extend(price(problem, shape, limits));
             }
         }
@@ -65,6 +71,9 @@ pub(super) fn order(problem: &Problem<'_>, shape: &Shape) -> [usize; 3] {
 fn registers(problem: &Problem<'_>, shape: &Shape) -> usize {
     let ([rows, columns], tile) = (shape.held, shape.tile());
     let staged = (tile[BATCH] * (tile[ROWS] + tile[COLUMNS]) * shape.depth).div_ceil(shape.block());
+    if shape.matrices.is_some() {
+        return rows * columns + staged / 2 + 40;
+    }
     (rows * columns + rows + columns + staged) * problem.staged().size() / 4 + 32
 }
 
@@ -90,18 +99,22 @@ fn price(problem: &Problem<'_>, shape: Shape, limits: &Limits) -> Option<(f64, S
     // For one stage: a warp's instructions and its cycles in the nearest cache, and the block's bytes from the next.
     let reads = shape.held.map(|held| held.div_ceil(vector) as f64).iter().sum::<f64>();
     let each = timing::instructions(step, limits) * if step.is_product() { 1.0 } else { 4.0 };
-    let (mut instructions, mut cycles, mut cached) =
-        (depth * (rows * columns * each + reads) + 16.0, depth * reads * 2.0, 0.0);
+    let (mut instructions, mut cycles, mut cached) = match matrices::patch(&shape) {
+        Some([down, across]) => {
+            (depth * rows * columns / MATRIX_GAIN + 16.0, depth * (down + across) as f64 * 2.0 / 128.0, 0.0)
+        }
+        None => (depth * (rows * columns * each + reads) + 16.0, depth * reads * 2.0, 0.0),
+    };
     let (mut setup, mut far) = (60.0, 0.0);
     for input in 0..2 {
         let (mover, access) = (Mover::new(problem, &shape, input), &problem.input(input).access);
         let [within, threads, loads] = mover.split();
         let count = f64::from(1u32 << loads.len());
-        let stores = if mover.stays_whole() { mover.vector.div_ceil(vector) } else { mover.vector } as f64;
+        let bytes = mover.vector * shape.stage(input, problem).dtype.size();
+        let stores = if mover.stays_whole { bytes.div_ceil(16) } else { mover.vector } as f64;
         let warp = within.iter().chain(threads.iter().take(5)).copied();
         instructions += count * (4.0 + 5.0 * digits(SUM) + 2.0 * stores);
-        cycles += count
-            * (2.0 * granules(warp, 128) + (mover.vector * size) as f64 / if mover.stays_whole() { 4.0 } else { 2.0 });
+        cycles += count * (2.0 * granules(warp, 128) + bytes.max(4) as f64 / if mover.stays_whole { 4.0 } else { 2.0 });
         cached += granules(mover.bits().iter().copied(), 32) * 32.0;
         setup += count * 6.0 * (digits(BATCH) + digits(ROWS + input));
         let bytes = step.elements(access) as f64 * access.dtype.size() as f64;
@@ -111,7 +124,8 @@ fn price(problem: &Problem<'_>, shape: Shape, limits: &Limits) -> Option<(f64, S
     }
 
     // The same for the stores of one tile.
-    let runs = shape.held.map(|held| held.min(vector));
+    let runs =
+        shape.matrices.map_or(shape.held.map(|held| held.min(vector)), |unit| [1, unit.side.pow(2) / unit.threads]);
     let width = problem.vector(&step.output, COLUMNS, 0).min(runs[1]);
     let lanes = mover::seating(problem, &shape).into_iter().take(5).map(|(side, place)| {
         Bit::of(problem, &step.output, side, place + if side == BATCH { 0 } else { runs[side - ROWS].ilog2() as usize })

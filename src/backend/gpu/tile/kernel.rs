@@ -1,15 +1,13 @@
 //! The kernel of a shape.
 
+use super::matrices::Sums;
 use super::mover::{self, Mover};
-use super::problem::{Problem, Side};
-use super::{BATCH, COLUMNS, ROWS, SUM, Shape, cost};
-use crate::backend::gpu::kernel::{Builder, Divisor, Expr, Memory, Packet, Unroll, Value, Variable};
-use crate::backend::gpu::{Launch, Limits, Source};
-use crate::program::{Access, Place};
+use super::problem::Problem;
+use super::ruler::{Operand, Ruler, Sink};
+use super::{BATCH, COLUMNS, ROWS, SUM, Shape, Stage, cost};
+use crate::backend::gpu::kernel::{Builder, Expr, Memory, Packet, Unroll, Value, Variable};
+use crate::backend::gpu::{Launch, Limits};
 use crate::types::Binary;
-
-/// Digits that count no further than this are constants of the kernel.
-const CONSTANT_COUNT: usize = 16;
 
 /// With several parts, the step stores to the workspace, where each part has its own result.
 pub(super) fn build(problem: &Problem<'_>, shape: &Shape, limits: &Limits) -> Launch {
@@ -21,89 +19,13 @@ pub(super) fn build(problem: &Problem<'_>, shape: &Shape, limits: &Limits) -> La
     b.finish([BATCH, ROWS, COLUMNS].map(|side| shape.tiles(problem, side)).iter().product::<usize>() * shape.parts)
 }
 
-/// A side in a kernel.
-struct Ruler<'b> {
-    side: &'b Side,
-    /// For each digit but the last, unless its count is a constant.
-    divisors: Vec<Option<Divisor<'b>>>,
-    length: Expr<'b>,
-    /// The extent of the padded axis.
-    extent: Option<Expr<'b>>,
-}
-
-/// A position on a side.
-struct Mark<'b> {
-    digits: Vec<Expr<'b>>,
-    inside: Expr<'b>,
-}
-
-impl<'b> Ruler<'b> {
-    fn new(b: &'b Builder, problem: &'b Problem<'b>, side: usize) -> Ruler<'b> {
-        let side = &problem.sides[side];
-        let divided = side.digits.iter().take(side.digits.len().saturating_sub(1));
-        Ruler {
-            side,
-            divisors: divided.map(|digit| (digit.count > CONSTANT_COUNT).then(|| b.divisor(digit.count))).collect(),
-            length: if side.digits.is_empty() { b.index(1) } else { b.param(side.length) },
-            extent: side.padded.map(|axis| b.param(problem.step.extents[axis])),
-        }
-    }
-
-    fn mark(&self, index: Expr<'b>) -> Mark<'b> {
-        let (mut digits, mut rest) = (Vec::new(), index);
-        for (digit, divisor) in self.side.digits.iter().zip(&self.divisors) {
-            let (quotient, remainder) = divisor.map_or_else(|| rest.div_rem(digit.count), |by| by.div_rem(rest));
-            digits.push(remainder);
-            rest = quotient;
-        }
-        digits.push(rest);
-        let parts = self.side.digits.iter().zip(&digits).filter(|(digit, _)| Some(digit.axis) == self.side.padded);
-        let coordinate = parts.map(|(digit, &value)| value * digit.scale).reduce(|low, high| low + high);
-        let inside = index.lt(self.length);
-        Mark { inside: coordinate.zip(self.extent).map_or(inside, |(at, extent)| inside & at.lt(extent)), digits }
-    }
-}
-
-/// A tensor in a kernel.
-struct Operand<'b> {
-    memory: Memory<'b>,
-    /// For each digit of each side.
-    strides: [Vec<Expr<'b>>; 4],
-    zero: Expr<'b>,
-}
-
-impl<'b> Operand<'b> {
-    fn new(b: &'b Builder, problem: &Problem<'_>, access: &Access) -> Operand<'b> {
-        let memory = match access.place {
-            Place::Local(region) => b.buffer(Source::Workspace(region), access.dtype),
-            _ => b.tensor(access),
-        };
-        let strides = problem.sides.each_ref().map(|side| {
-            let stride = |axis: usize, scale: usize| match access.strides[axis] {
-                stride @ (0 | 1) => b.index(stride * scale as isize),
-                stride => b.param(stride * scale as isize),
-            };
-            side.digits.iter().map(|digit| stride(digit.axis, digit.scale)).collect()
-        });
-        Operand { memory, strides, zero: b.index(0) }
-    }
-
-    /// Past the end of the side this is 0, so that it cannot overflow.
-    fn offset(&self, side: usize, mark: &Mark<'b>) -> Expr<'b> {
-        mark.inside.select(self.unchecked_offset(side, mark), 0)
-    }
-
-    fn unchecked_offset(&self, side: usize, mark: &Mark<'b>) -> Expr<'b> {
-        mark.digits.iter().zip(&self.strides[side]).fold(self.zero, |sum, (&digit, &stride)| sum + digit * stride)
-    }
-}
-
 /// One input's way from device memory to its two stages.
 struct Feed<'b> {
     input: usize,
     operand: Operand<'b>,
     mover: Mover,
     stages: Memory<'b>,
+    layout: Stage,
     /// Of the thread's first element, in the tile.
     coordinates: [Expr<'b>; 4],
     /// For each of the thread's loads, the offset of its batch and its row or column. Those past the end take the
@@ -155,23 +77,34 @@ impl<'b> Block<'b> {
     }
 
     fn run(&self) {
-        let (b, step, depth) = (self.b, self.problem.step, self.shape.depth);
+        let (b, step) = (self.b, self.problem.step);
         let feeds = [0, 1].map(|input| self.feed(input));
+        if let Some(sums) = Sums::new(b, self.shape) {
+            self.each_stage(&feeds, |stage| {
+                sums.multiply(self.problem, feeds.each_ref().map(|feed| (feed.stages, stage * feed.layout.elements)));
+            });
+            return sums.store(&self.sink());
+        }
         let seat = coordinates(b, &mover::seating(self.problem, self.shape));
         let count = self.shape.held[0] * self.shape.held[1];
         let totals: Vec<_> = (0..count).map(|_| b.variable(b.identity(step.reducer, step.compute))).collect();
+        self.each_stage(&feeds, |stage| self.multiply(&feeds, seat, stage, &totals));
+        self.store(seat, &totals);
+    }
 
+    /// Runs `multiply` on one stage after another, while the loads of the next are under way.
+    fn each_stage(&self, feeds: &[Feed<'b>; 2], multiply: impl Fn(Expr<'b>)) {
+        let (b, depth) = (self.b, self.shape.depth);
         let first = feeds.each_ref().map(|feed| self.fetch(feed, self.corner[SUM]));
         feeds.iter().zip(&first).for_each(|(feed, loads)| self.stash(feed, loads, b.index(0)));
         let stage = b.var(b.index(0));
         b.stride(self.corner[SUM], self.end, depth, Unroll::By(1), |term| {
             let (current, next) = (stage.get(), feeds.each_ref().map(|feed| self.fetch(feed, term + depth)));
             b.barrier();
-            self.multiply(&feeds, seat, current, &totals);
+            multiply(current);
             feeds.iter().zip(&next).for_each(|(feed, loads)| self.stash(feed, loads, current ^ 1));
             stage.set(current ^ 1);
         });
-        self.store(seat, &totals);
     }
 
     fn feed(&self, input: usize) -> Feed<'b> {
@@ -186,8 +119,9 @@ impl<'b> Block<'b> {
             offset(BATCH) + offset(ROWS + input)
         };
         let bases = (0..1 << loads.len()).map(base).collect();
-        let stages = b.workgroup(problem.staged(), 2 * self.shape.depth * self.shape.pitches(input, problem)[1]);
-        Feed { input, operand, mover, stages, coordinates, bases }
+        let layout = self.shape.stage(input, problem);
+        let stages = b.workgroup(layout.dtype, 2 * layout.elements);
+        Feed { input, operand, mover, stages, layout, coordinates, bases }
     }
 
     /// Starts the loads of the stage that begins at `term`. Each comes with whether its terms exist.
@@ -213,12 +147,22 @@ impl<'b> Block<'b> {
     /// Applies the prologue to what was loaded, and stores it in a stage.
     fn stash(&self, feed: &Feed<'b>, fetched: &[(Expr<'b>, Packet<'b>)], stage: Expr<'b>) {
         let (b, step, input) = (self.b, self.problem.step, self.problem.input(feed.input));
-        let [batch, term] = self.shape.pitches(feed.input, self.problem);
-        let place = |at: [usize; 4]| at[BATCH] * batch + at[SUM] * term + at[ROWS + feed.input];
-        let ([within, _, loads], at) = (feed.mover.split(), feed.coordinates);
-        let first = stage * (self.shape.depth * term) + (at[BATCH] * batch + at[SUM] * term + at[ROWS + feed.input]);
+        let ([within, _, loads], at, strides) = (feed.mover.split(), feed.coordinates, feed.layout.strides);
+        let place = |at: [usize; 4]| at.iter().zip(strides).map(|(at, stride)| at * stride).sum::<usize>();
+        let [batch, term, outer] = [BATCH, SUM, ROWS + feed.input].map(|side| at[side] * strides[side]);
+        let first = stage * feed.layout.elements + (batch + term + outer);
         b.when(self.moves(feed), || {
             for (load, (exists, packet)) in fetched.iter().enumerate() {
+                let to = |element: usize| {
+                    first + (place(mover::spread(loads, load)) + place(mover::spread(within, element)))
+                };
+                if self.shape.matrices.is_some() {
+                    match feed.mover.stays_whole {
+                        true => feed.stages.put(to(0), packet),
+                        false => (0..feed.mover.vector).for_each(|at| feed.stages.put(to(at), &packet.half(at))),
+                    }
+                    continue;
+                }
                 let prepare = |element| {
                     let value = b.prologue(input, step.compute, element);
                     let loads_zero = step.is_product() && input.is_plain();
@@ -226,10 +170,9 @@ impl<'b> Block<'b> {
                     padded.convert(feed.stages.dtype)
                 };
                 let values: Vec<_> = packet.unpack().into_iter().map(prepare).collect();
-                let whole = if feed.mover.stays_whole() { values.len() } else { 1 };
+                let whole = if feed.mover.stays_whole { values.len() } else { 1 };
                 for (element, run) in (0..).step_by(whole).zip(values.chunks(whole)) {
-                    let offset = place(mover::spread(loads, load)) + place(mover::spread(within, element));
-                    feed.stages.store(first + offset, run);
+                    feed.stages.store(to(element), run);
                 }
             }
         });
@@ -257,10 +200,9 @@ impl<'b> Block<'b> {
         let (b, step, depth) = (self.b, self.problem.step, self.shape.depth);
         b.repeat(depth, Unroll::By(depth), |term| {
             let [rows, columns] = feeds.each_ref().map(|feed| {
-                let ([batch, pitch], (run, gap)) =
-                    (self.shape.pitches(feed.input, self.problem), self.runs(feed.input));
-                let start =
-                    stage * (depth * pitch) + (seat[BATCH] * batch + seat[ROWS + feed.input] * run) + term * pitch;
+                let (Stage { strides, elements, .. }, (run, gap)) = (feed.layout, self.runs(feed.input));
+                let own = seat[BATCH] * strides[BATCH] + seat[ROWS + feed.input] * run;
+                let start = stage * elements + own + term * strides[SUM];
                 let runs =
                     (0..self.shape.held[feed.input] / run).flat_map(|at| feed.stages.load(start + at * gap, run));
                 runs.map(|value| value.convert(step.compute)).collect::<Vec<_>>()
@@ -276,37 +218,27 @@ impl<'b> Block<'b> {
         });
     }
 
-    fn store(&self, seat: [Expr<'b>; 4], totals: &[Variable<'b>]) {
+    fn sink(&self) -> Sink<'_, 'b> {
         let (b, problem, step) = (self.b, self.problem, self.problem.step);
-        let addend = step.epilogue.addend.as_ref().map(|addend| &addend.access);
-        let widths = [&step.output].into_iter().chain(addend).map(|access| problem.vector(access, COLUMNS, 0));
-        let width = widths.fold(self.runs(1).0, usize::min);
-        let (output, addend) = (Operand::new(b, problem, &step.output), addend.map(|c| Operand::new(b, problem, c)));
+        let output = Operand::new(b, problem, &step.output);
+        let addend = step.epilogue.addend.as_ref().map(|addend| Operand::new(b, problem, &addend.access));
         let origin = if self.shape.parts > 1 { self.part * b.param(step.outputs()) } else { b.index(0) };
+        Sink { b, problem, rulers: &self.rulers, corner: self.corner, origin, output, addend }
+    }
 
-        // Whether a position exists, and its offsets in the output and the addend.
-        let locate = |side: usize, index: Expr<'b>| {
-            let mark = self.rulers[side].mark(self.corner[side] + index);
-            let offset = |operand: &Operand<'b>| operand.unchecked_offset(side, &mark);
-            (mark.inside, offset(&output), addend.as_ref().map_or(b.index(0), offset))
-        };
+    fn store(&self, seat: [Expr<'b>; 4], totals: &[Variable<'b>]) {
+        let sink = self.sink();
+        let width = sink.width(self.runs(1).0);
         let held = |input: usize, at: usize| {
             let (run, gap) = self.runs(input);
-            locate(ROWS + input, seat[ROWS + input] * run + (at / run * gap + at % run))
+            sink.locate(ROWS + input, seat[ROWS + input] * run + (at / run * gap + at % run))
         };
-        let batch = locate(BATCH, seat[BATCH]);
+        let batch = sink.locate(BATCH, seat[BATCH]);
         let columns: Vec<_> = (0..self.shape.held[1]).step_by(width).map(|at| held(1, at)).collect();
         for (at, totals) in totals.chunks(self.shape.held[1]).enumerate() {
             let row = held(0, at);
-            for (column, totals) in columns.iter().zip(totals.chunks(width)) {
-                b.when(batch.0 & row.0 & column.0, || {
-                    let old = addend.as_ref().map(|addend| addend.memory.load(batch.2 + row.2 + column.2, width));
-                    let finish = |(at, total): (usize, &Variable<'b>)| {
-                        b.epilogue(step, total.get(), old.as_ref().map(|old| old[at]))
-                    };
-                    let values: Vec<_> = totals.iter().enumerate().map(finish).collect();
-                    output.memory.store(origin + batch.1 + row.1 + column.1, &values);
-                });
+            for (&column, totals) in columns.iter().zip(totals.chunks(width)) {
+                sink.store([batch, row, column], &totals.iter().map(|total| total.get()).collect::<Vec<_>>());
             }
         }
     }

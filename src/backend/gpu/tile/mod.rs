@@ -3,16 +3,19 @@
 //! The axes of each role are flattened into one *side*, in an order that gives every tensor long runs, and a block
 //! takes a range of each side. It stages both inputs in workgroup memory, twice over so that loads overlap arithmetic,
 //! and each thread keeps a small tile of results in registers. A long sum is split among blocks, whose parts a second
-//! pass merges in a fixed order.
+//! pass merges in a fixed order. The matrix family is the same, but multiplies by cooperative matrices.
 
 mod cost;
 mod kernel;
+mod matrices;
 mod mover;
 mod problem;
+mod ruler;
 
 use self::problem::Problem;
-use super::{Candidate, Launch, Limits, direct};
+use super::{Candidate, Launch, Limits, Matrices, direct};
 use crate::program::Step;
+use crate::types::DType;
 
 /// The sides, as indices.
 const BATCH: usize = 0;
@@ -31,6 +34,17 @@ struct Shape {
     depth: usize,
     /// The blocks that share each tile's sum.
     parts: usize,
+    /// If subgroups multiply these, `threads` and `held` only give the extents of the block and of the tile.
+    matrices: Option<Matrices>,
+}
+
+/// How one stage of an input lies in workgroup memory.
+#[derive(Clone, Copy)]
+struct Stage {
+    dtype: DType,
+    /// In elements, along each side.
+    strides: [usize; 4],
+    elements: usize,
 }
 
 impl Shape {
@@ -44,18 +58,24 @@ impl Shape {
         self.threads.iter().product()
     }
 
-    /// How far apart consecutive batches and consecutive terms of an input lie in a stage, in elements. Padding by
-    /// one vector spreads them over the banks.
-    fn pitches(&self, input: usize, problem: &Problem<'_>) -> [usize; 2] {
-        let (tile, vector) = (self.tile(), 16 / problem.staged().size());
-        let line = tile[ROWS + input].next_multiple_of(vector);
-        let batch = if tile[BATCH] > 1 { line + vector } else { line };
-        [batch, tile[BATCH] * batch + vector]
+    /// Rows or columns are neighbours, unless matrices can take the terms as they lie in device memory. Padding by one
+    /// vector spreads the lines over the banks.
+    fn stage(&self, input: usize, problem: &Problem<'_>) -> Stage {
+        let dtype = if self.matrices.is_some() { DType::F16 } else { problem.staged() };
+        let (tile, vector, mut strides) = (self.tile(), 16 / dtype.size(), [0; 4]);
+        let pace = |side: usize| problem.sides[side].stride(&problem.input(input).access, 0).wrapping_sub(1);
+        let terms_first = self.matrices.is_some() && pace(SUM) < pace(ROWS + input);
+        let (minor, major) = if terms_first { (SUM, ROWS + input) } else { (ROWS + input, SUM) };
+        let line = tile[minor].next_multiple_of(vector);
+        (strides[minor], strides[BATCH]) = (1, if tile[BATCH] > 1 { line + vector } else { line });
+        strides[major] = tile[BATCH] * strides[BATCH] + vector;
+        Stage { dtype, strides, elements: tile[major] * strides[major] }
     }
 
-    /// The workgroup memory of both stages of both inputs.
+    /// All the workgroup memory: two stages of each input, and the way out for matrices.
     fn bytes(&self, problem: &Problem<'_>) -> usize {
-        2 * self.depth * (self.pitches(0, problem)[1] + self.pitches(1, problem)[1]) * problem.staged().size()
+        let stages = [0, 1].map(|input| self.stage(input, problem));
+        stages.iter().map(|stage| 2 * stage.elements * stage.dtype.size()).sum::<usize>() + 4 * matrices::exit(self)
     }
 
     /// The number of tiles along a side.
@@ -70,7 +90,7 @@ pub(super) fn candidates<'a>(step: &'a Step, limits: &'a Limits, count: usize) -
     let candidate = |(seconds, shape): (f64, Shape)| {
         let parts = if shape.parts > 1 { shape.parts } else { 0 };
         Candidate {
-            family: "tile",
+            family: if shape.matrices.is_some() { "matrix" } else { "tile" },
             seconds,
             workspace: [step.outputs().saturating_mul(parts * step.compute.size()), 0],
             build: Box::new(move || launches(step, &shape, limits)),

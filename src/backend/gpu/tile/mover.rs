@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::problem::Problem;
 use super::{BATCH, COLUMNS, ROWS, SUM, Shape};
+use crate::backend::gpu::Matrices;
 use crate::program::Access;
 
 /// One bit of a tile's coordinates.
@@ -30,6 +31,8 @@ pub(super) struct Mover {
     pub vector: usize,
     /// The threads that load; fewer than the block's if the tile is small.
     pub threads: usize,
+    /// Whether a vector is also consecutive in workgroup memory.
+    pub stays_whole: bool,
 }
 
 impl Mover {
@@ -43,7 +46,8 @@ impl Mover {
         let run =
             bits.iter().zip(first.place..).take_while(|(bit, place)| (bit.side, bit.place) == (first.side, *place));
         let vector = problem.vector(access, first.side, first.place).min(1 << run.count());
-        Mover { bits, vector, threads: shape.block().min(elements / vector) }
+        let stays_whole = first.place == 0 && shape.stage(input, problem).strides[first.side] == 1;
+        Mover { bits, vector, threads: shape.block().min(elements / vector), stays_whole }
     }
 
     /// All the bits, nearest first.
@@ -57,11 +61,6 @@ impl Mover {
         let (threads, loads) = rest.split_at(self.threads.ilog2() as usize);
         [within, threads, loads]
     }
-
-    /// Whether a vector is also consecutive in workgroup memory.
-    pub fn stays_whole(&self) -> bool {
-        self.bits[0].place == 0 && ![BATCH, SUM].contains(&self.bits[0].side)
-    }
 }
 
 /// The coordinates on each side that `number` sets, when it is spread over `bits`.
@@ -74,11 +73,16 @@ pub(super) fn spread(bits: &[Bit], number: usize) -> [usize; 4] {
 }
 
 /// The bits of a thread's number as the sides that they walk, lowest first. A warp covers a patch, so that its reads
-/// of workgroup memory are mostly broadcasts, and its stores follow the output's fastest side.
+/// of workgroup memory are mostly broadcasts, and its stores follow the output's fastest side. With matrices, only
+/// the bits within a subgroup count, for its stores.
 pub(super) fn seating(problem: &Problem<'_>, shape: &Shape) -> SmallVec<[(usize, usize); 10]> {
     let batch_first = problem.sides[BATCH].digits.iter().any(|digit| digit.axis + 1 == problem.step.kept);
     let all = shape.threads.map(|threads| threads.ilog2() as usize);
     let (mut next, mut seats) = ([0; 3], SmallVec::new());
+    if let Some(Matrices { side, threads }) = shape.matrices {
+        let bits = |side: usize, count: usize| (0..count.ilog2() as usize).map(move |place| (side, place));
+        return bits(COLUMNS, threads / side).chain(bits(ROWS, side)).collect();
+    }
     let near =
         if batch_first { [(BATCH, 5), (COLUMNS, 1), (ROWS, 1)] } else { [(COLUMNS, 3), (ROWS, 2), (COLUMNS, 5)] };
     for (side, most) in near.into_iter().chain([(COLUMNS, 10), (ROWS, 10), (BATCH, 10)]) {

@@ -5,13 +5,17 @@ mod labels;
 mod operands;
 
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use einfold::{DType, Device, Einsum, Operand, Plan, Precision, Tensor, TensorDesc};
 
 use crate::failure::{Failure, Outcome, note, say};
 use crate::{devices, files, values};
 use operands::Normals;
+
+/// A graphics driver lowers the clock of a GPU that is mostly idle, as it is while operands are made and checked. This
+/// much work on each case keeps it at the clock that steady use gets, and that CUDA always has.
+const GRAPHICS_WARM_UP: Duration = Duration::from_millis(600);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -155,6 +159,13 @@ fn median_seconds(plan: &Plan, operands: &[&dyn Operand]) -> Outcome<(f64, Tenso
         Ok((start.elapsed().as_secs_f64() / f64::from(calls), result))
     };
     batch(1)?;
+    if plan.device().to_string().starts_with("wgpu") {
+        let start = Instant::now();
+        let calls = ((0.01 / batch(1)?.0) as u32).clamp(1, 200);
+        while start.elapsed() < GRAPHICS_WARM_UP {
+            batch(calls)?;
+        }
+    }
     let calls = ((0.01 / batch(1)?.0) as u32).clamp(1, 200);
     let mut times = (0..4).map(|_| Ok(batch(calls)?.0)).collect::<Outcome<Vec<f64>>>()?;
     let (last, result) = batch(calls)?;

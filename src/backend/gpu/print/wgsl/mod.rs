@@ -12,7 +12,7 @@ mod storage;
 use self::library::Library;
 use self::storage::Storage;
 use super::{Dialect, Unrolling};
-use crate::backend::gpu::kernel::{Kernel, Op, Transfer, Ty};
+use crate::backend::gpu::kernel::{Kernel, MatrixOp, Op, Transfer, Ty};
 
 /// The size of the kernel's uniform buffer, in words.
 pub(crate) fn uniform_words(kernel: &Kernel) -> usize {
@@ -38,6 +38,9 @@ pub(crate) fn source(kernel: &Kernel, target: Target) -> String {
     let mut text = String::new();
     if kernel.nodes.iter().any(|&(ty, _)| ty == Ty::F64) {
         text += "enable wgpu_f64;\n";
+    }
+    if dialect.storage.has_factors() {
+        text += "enable f16;\nenable wgpu_cooperative_matrix;\n";
     }
     text += &format!("@group(0) @binding(0) var<uniform> words: array<vec4<u32>, {}>;\n", uniform_words(kernel) / 4);
     text += &dialect.storage.declarations();
@@ -173,5 +176,21 @@ impl Dialect for Wgsl<'_> {
 
     fn barrier(&self) -> &'static str {
         "workgroupBarrier();"
+    }
+
+    fn matrix(&self, op: &MatrixOp, index: &str) -> String {
+        let place = op.submatrix().map(|place| self.storage.submatrix(place, index)).unwrap_or_default();
+        let order = if op.submatrix().is_some_and(|place| place.row_major) { "T" } else { "" };
+        match *op {
+            MatrixOp::Zero { matrix, side } => format!("var m{matrix} = coop_mat{side}x{side}<f32, C>();"),
+            MatrixOp::Load { matrix, side, right, .. } => {
+                let role = if right { "B" } else { "A" };
+                format!("let m{matrix} = coopLoad{order}<coop_mat{side}x{side}<f16, {role}>>({place});")
+            }
+            MatrixOp::AddProduct { sum, left, right } => {
+                format!("m{sum} = coopMultiplyAdd(m{left}, m{right}, m{sum});")
+            }
+            MatrixOp::Store { matrix, .. } => format!("coopStore{order}(m{matrix}, {place});"),
+        }
     }
 }

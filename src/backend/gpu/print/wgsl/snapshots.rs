@@ -4,7 +4,7 @@
 use smallvec::smallvec;
 
 use super::{Target, source};
-use crate::backend::gpu::{self, Limits};
+use crate::backend::gpu::{self, Limits, Matrices};
 use crate::program::{Access, Epilogue, Group, Input, Place, Step};
 use crate::types::{Binary, DType, Precision, Reducer, Unary};
 
@@ -27,8 +27,15 @@ fn step(dtype: DType, extents: &[usize], kept: usize, strides: &[&[isize]]) -> S
 
 #[test]
 fn kernels_match_their_snapshots() {
-    let webgpu =
-        Limits { workgroup_memory: 16 << 10, threads: 256, wide_indices: false, narrow_stores: false, ..Limits::H100 };
+    let matrices = Some(Matrices { side: 16, threads: 32 });
+    let webgpu = Limits {
+        workgroup_memory: 16 << 10,
+        threads: 256,
+        matrices,
+        wide_indices: false,
+        narrow_stores: false,
+        ..Limits::H100
+    };
     let cases = [
         ("map", include_str!("snapshots/map.wgsl"), step(DType::BF16, &[1001], 1, &[&[1], &[3], &[1]])),
         ("reduce", include_str!("snapshots/reduce.wgsl"), step(DType::F32, &[500, 256], 1, &[&[256, 1], &[1, 0]])),
@@ -36,6 +43,11 @@ fn kernels_match_their_snapshots() {
             "tile",
             include_str!("snapshots/tile.wgsl"),
             step(DType::F32, &[200, 120, 64], 2, &[&[64, 0, 1], &[0, 1, 120], &[120, 1, 0]]),
+        ),
+        (
+            "matrix",
+            include_str!("snapshots/matrix.wgsl"),
+            step(DType::F16, &[200, 120, 64], 2, &[&[64, 0, 1], &[0, 1, 120], &[120, 1, 0]]),
         ),
     ];
     for (family, stored, step) in cases {

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::name;
-use crate::backend::gpu::kernel::{Kernel, Node, Space, Statement, Transfer, Ty};
+use crate::backend::gpu::kernel::{Kernel, MatrixOp, Node, Space, Statement, Submatrix, Transfer, Ty};
 
 /// What one entry of an array is.
 #[derive(Clone, Copy, PartialEq)]
@@ -14,6 +14,8 @@ enum Entry {
     Atomic,
     /// A word in workgroup memory that holds one narrow element.
     Spread,
+    /// This many bytes of WGSL's own f16, from which alone cooperative matrices load.
+    Halves(usize),
 }
 
 pub(super) struct Storage<'a> {
@@ -34,6 +36,11 @@ impl<'a> Storage<'a> {
     pub fn new(kernel: &'a Kernel) -> Storage<'a> {
         let mut entries = FxHashMap::default();
         Statement::walk(&kernel.body, &mut |statement| {
+            if let Statement::Matrix(MatrixOp::Load { from, .. }) = statement {
+                entries.insert(from.space, Entry::Halves(8));
+            }
+        });
+        Statement::walk(&kernel.body, &mut |statement| {
             let (transfer, entry) = match statement {
                 Statement::Store(transfer, _) => match transfer.space {
                     Space::Global(_) if transfer.bytes < 4 => (transfer, Entry::Atomic),
@@ -48,11 +55,16 @@ impl<'a> Storage<'a> {
             };
             let known = entries.entry(transfer.space).or_insert(entry);
             *known = match (*known, entry) {
+                (Entry::Halves(bytes), _) => Entry::Halves(bytes.min(transfer.bytes)),
                 (Entry::Plain(a), Entry::Plain(b)) => Entry::Plain(a.min(b)),
                 (Entry::Plain(_), narrow) | (narrow, _) => narrow,
             };
         });
         Storage { kernel, entries }
+    }
+
+    pub fn has_factors(&self) -> bool {
+        self.entries.values().any(|entry| matches!(entry, Entry::Halves(_)))
     }
 
     pub fn declarations(&self) -> String {
@@ -62,6 +74,8 @@ impl<'a> Storage<'a> {
                 Entry::Plain(bytes) => (entry, vector(lane, bytes / lane.size())),
                 Entry::Atomic => (entry, "atomic<u32>".into()),
                 Entry::Spread => (entry, "u32".into()),
+                Entry::Halves(2) => (entry, "f16".into()),
+                Entry::Halves(bytes) => (entry, format!("vec{}<f16>", bytes / 2)),
             })
         };
         let mut text = String::new();
@@ -73,7 +87,10 @@ impl<'a> Storage<'a> {
         }
         for (number, array) in self.kernel.arrays.iter().enumerate() {
             if let Some((entry, ty)) = declared(Space::Workgroup(number)) {
-                let length = if let Entry::Plain(bytes) = entry { array.bytes() / bytes } else { array.elements };
+                let length = match entry {
+                    Entry::Plain(bytes) | Entry::Halves(bytes) => array.bytes() / bytes,
+                    _ => array.elements,
+                };
                 text += &format!("var<workgroup> s{number}: array<{ty}, {length}>;\n");
             }
         }
@@ -119,19 +136,36 @@ impl<'a> Storage<'a> {
                 format!("atomicXor(&{place}, (({old} ^ {}) & {mask}) << {shift});\n", lanes[0])
             }
             Entry::Atomic => format!("atomicStore(&{place}, {});\n", lanes[at]),
+            Entry::Halves(8) => {
+                format!("{place} = bitcast<vec4<f16>>({});\n", construct(lane, 2, &lanes[2 * at..][..2]))
+            }
+            Entry::Halves(4) => format!("{place} = bitcast<vec2<f16>>({});\n", lanes[at]),
+            Entry::Halves(_) => format!("{place} = bitcast<vec2<f16>>({})[{}];\n", lanes[at / 2], at % 2),
         };
         self.places(transfer, index).iter().enumerate().map(statement).collect()
+    }
+
+    /// The pointer and the stride that a matrix is loaded or stored with. Both count entries.
+    pub fn submatrix(&self, place: &Submatrix, index: &str) -> String {
+        let each = self.entry_bytes(place.space) / self.kernel.dtype(place.space).size();
+        let (array, first) = Self::first(place.space, index);
+        format!("&{array}[{first} >> {}u], {}u", each.ilog2(), place.pitch / each)
+    }
+
+    /// The bytes of elements that one entry stands for.
+    fn entry_bytes(&self, space: Space) -> usize {
+        match self.entries[&space] {
+            Entry::Plain(bytes) | Entry::Halves(bytes) => bytes,
+            Entry::Atomic => 4,
+            Entry::Spread => self.kernel.dtype(space).size(),
+        }
     }
 
     /// The entries that a transfer touches.
     fn places(&self, transfer: &Transfer, index: &str) -> Vec<String> {
         let size = self.kernel.dtype(transfer.space).size();
-        let bytes = match self.entries[&transfer.space] {
-            Entry::Plain(bytes) => bytes,
-            Entry::Atomic => 4,
-            Entry::Spread => size,
-        };
-        let (array, first) = self.first(transfer, index);
+        let bytes = self.entry_bytes(transfer.space);
+        let (array, first) = Self::first(transfer.space, index);
         let shift = (bytes / size).ilog2();
         if transfer.bytes < bytes {
             return vec![format!("{array}[{} >> {shift}u]", self.element(transfer, index))];
@@ -145,9 +179,9 @@ impl<'a> Storage<'a> {
         (0..transfer.bytes / bytes).map(place).collect()
     }
 
-    /// The array, and the index in elements from its start without the transfer's offset.
-    fn first(&self, transfer: &Transfer, index: &str) -> (String, String) {
-        match transfer.space {
+    /// The array, and the index in elements from its start without any constant offset.
+    fn first(space: Space, index: &str) -> (String, String) {
+        match space {
             Space::Global(number) => (format!("g{number}"), format!("(o{number} + {index})")),
             Space::Workgroup(number) => (format!("s{number}"), index.into()),
         }
@@ -161,7 +195,7 @@ impl<'a> Storage<'a> {
 
     /// The index of a transfer's first element from the array's start.
     fn element(&self, transfer: &Transfer, index: &str) -> String {
-        let (_, first) = self.first(transfer, index);
+        let (_, first) = Self::first(transfer.space, index);
         if transfer.offset == 0 { first } else { format!("({first} + {})", transfer.offset) }
     }
 }

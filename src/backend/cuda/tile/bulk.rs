@@ -1,0 +1,99 @@
+//! Operands that Hopper's tensor memory accelerator (TMA) fetches, as boxes of a tensor map.
+//!
+//! The accelerator writes rows of 128 bytes with the swizzle that `wgmma` reads, and fills what lies outside the tensor
+//! with zeros. One thread starts each copy, and the warps need not meet at every step.
+
+use smallvec::SmallVec;
+
+use super::problem::Problem;
+use super::tiling::{K, M, N, PerAxis, ROLES, Tiling};
+use crate::backend::cuda::tensor_map::{MOST_DIMENSIONS, ROW, TensorMap};
+use crate::program::Place;
+
+/// The most elements along one dimension of a box.
+const LONGEST: usize = 256;
+
+/// The most boxes in a stage of an operand. One thread starts them all.
+const MOST_COPIES: usize = 8;
+
+/// The shared memory for the barriers of all stages.
+pub(super) const BARRIER_BYTES: usize = 128;
+
+/// How one stage of an operand is cut into equal boxes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Boxes {
+    /// The dimensions of the map: each an axis, and a box's length along it.
+    pub dimensions: SmallVec<[(u8, u16); MOST_DIMENSIONS]>,
+}
+
+impl Boxes {
+    /// `None` unless boxes give the operand's layout in shared memory.
+    pub fn new(problem: &Problem, tiling: &Tiling, tensor: usize) -> Option<Boxes> {
+        let (operand, unit) = (&tiling.operands[tensor], problem.unit_axis(tensor)?);
+        let (tile, weights) = (&tiling.tile, &tiling.weights);
+        let along = ROLES[if operand.k_minor { K } else { [M, N][tensor] }];
+        // A row that ends early is filled with zeros only at the end of the tensor.
+        let whole_rows = tile[unit].is_multiple_of(ROW) || tile[unit] >= problem.axes[unit].extent;
+        let leads = problem.axes[unit].role == along && weights[unit] == 1;
+        if problem.tensors[tensor].vector < 8 || operand.held || !whole_rows || !leads {
+            return None;
+        }
+        let mut axes: PerAxis = problem.tensors[tensor].axes().skip(1).collect();
+        axes.sort_by_key(|&axis| weights[axis]);
+        let (mut dimensions, mut rows) = (smallvec::smallvec![(unit as u8, ROW as u16)], 1);
+        let dimensions_mut: &mut SmallVec<_> = &mut dimensions;
+        for axis in axes {
+            let (stride, is_column) = (problem.axes[axis].strides[tensor], problem.axes[axis].role == along);
+            if stride == 0 && tile[axis] == 1 {
+                continue;
+            }
+            let continues = !is_column && weights[axis] == rows;
+            let length = if continues { tile[axis] / tile[axis].div_ceil(LONGEST) } else { 1 };
+            // Each box starts a panel, or a group of eight rows.
+            let aligned =
+                length == tile[axis] || (weights[axis] * length).is_multiple_of(if is_column { ROW } else { 8 });
+            if !(1..1 << 39).contains(&stride) || !tile[axis].is_multiple_of(length) || !aligned {
+                return None;
+            }
+            rows *= length;
+            dimensions_mut.push((axis as u8, length as u16));
+        }
+        let boxes = Boxes { dimensions };
+        (boxes.dimensions.len() <= MOST_DIMENSIONS && boxes.count(tile) <= MOST_COPIES).then_some(boxes)
+    }
+
+    /// Each axis with a box's length along it.
+    pub fn lengths(&self) -> impl Iterator<Item = (usize, usize)> + '_ {
+        self.dimensions.iter().map(|&(axis, length)| (axis.into(), length.into()))
+    }
+
+    pub fn count(&self, tile: &[usize]) -> usize {
+        self.lengths().map(|(axis, length)| tile[axis].div_ceil(length)).product()
+    }
+
+    /// Where a box starts in the tile, along each dimension.
+    pub fn corner<'a>(&'a self, tile: &'a [usize], mut number: usize) -> impl Iterator<Item = (usize, usize)> + 'a {
+        self.lengths().map(move |(axis, length)| {
+            let count = tile[axis].div_ceil(length);
+            let digit = number % count;
+            number /= count;
+            (axis, digit * length)
+        })
+    }
+
+    /// The bytes that arrive in a stage, with those that are filled in.
+    pub fn bytes(&self, tile: &[usize]) -> usize {
+        2 * self.count(tile) * self.lengths().map(|(_, length)| length).product::<usize>()
+    }
+
+    pub fn map(&self, problem: &Problem, tensor: usize, place: Place) -> TensorMap {
+        let mut map =
+            TensorMap { place, rank: self.dimensions.len(), extents: [1; _], strides: [0; _], lengths: [1; _] };
+        for (dimension, (axis, length)) in self.lengths().enumerate() {
+            map.extents[dimension] = problem.axes[axis].extent as u64;
+            map.strides[dimension] = 2 * problem.axes[axis].strides[tensor] as u64;
+            map.lengths[dimension] = length as u32;
+        }
+        map
+    }
+}

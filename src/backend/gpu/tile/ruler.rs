@@ -1,0 +1,137 @@
+//! From positions on the sides to elements of the tensors.
+
+use super::COLUMNS;
+use super::problem::{Problem, Side};
+use crate::backend::gpu::Source;
+use crate::backend::gpu::kernel::{Builder, Divisor, Expr, Memory, Value};
+use crate::program::{Access, Place};
+
+/// Digits that count no further than this are constants of the kernel.
+const CONSTANT_COUNT: usize = 16;
+
+/// A side in a kernel.
+pub(super) struct Ruler<'b> {
+    side: &'b Side,
+    /// For each digit but the last, unless its count is a constant.
+    divisors: Vec<Option<Divisor<'b>>>,
+    pub length: Expr<'b>,
+    /// The extent of the padded axis.
+    extent: Option<Expr<'b>>,
+}
+
+/// A position on a side.
+pub(super) struct Mark<'b> {
+    digits: Vec<Expr<'b>>,
+    pub inside: Expr<'b>,
+}
+
+impl<'b> Ruler<'b> {
+    pub fn new(b: &'b Builder, problem: &'b Problem<'b>, side: usize) -> Ruler<'b> {
+        let side = &problem.sides[side];
+        let divided = side.digits.iter().take(side.digits.len().saturating_sub(1));
+        Ruler {
+            side,
+            divisors: divided.map(|digit| (digit.count > CONSTANT_COUNT).then(|| b.divisor(digit.count))).collect(),
+            length: if side.digits.is_empty() { b.index(1) } else { b.param(side.length) },
+            extent: side.padded.map(|axis| b.param(problem.step.extents[axis])),
+        }
+    }
+
+    pub fn mark(&self, index: Expr<'b>) -> Mark<'b> {
+        let (mut digits, mut rest) = (Vec::new(), index);
+        for (digit, divisor) in self.side.digits.iter().zip(&self.divisors) {
+            let (quotient, remainder) = divisor.map_or_else(|| rest.div_rem(digit.count), |by| by.div_rem(rest));
+            digits.push(remainder);
+            rest = quotient;
+        }
+        digits.push(rest);
+        let parts = self.side.digits.iter().zip(&digits).filter(|(digit, _)| Some(digit.axis) == self.side.padded);
+        let coordinate = parts.map(|(digit, &value)| value * digit.scale).reduce(|low, high| low + high);
+        let inside = index.lt(self.length);
+        Mark { inside: coordinate.zip(self.extent).map_or(inside, |(at, extent)| inside & at.lt(extent)), digits }
+    }
+}
+
+/// A tensor in a kernel.
+pub(super) struct Operand<'b> {
+    pub memory: Memory<'b>,
+    /// For each digit of each side.
+    strides: [Vec<Expr<'b>>; 4],
+    zero: Expr<'b>,
+}
+
+impl<'b> Operand<'b> {
+    pub fn new(b: &'b Builder, problem: &Problem<'_>, access: &Access) -> Operand<'b> {
+        let memory = match access.place {
+            Place::Local(region) => b.buffer(Source::Workspace(region), access.dtype),
+            _ => b.tensor(access),
+        };
+        let strides = problem.sides.each_ref().map(|side| {
+            let stride = |axis: usize, scale: usize| match access.strides[axis] {
+                stride @ (0 | 1) => b.index(stride * scale as isize),
+                stride => b.param(stride * scale as isize),
+            };
+            side.digits.iter().map(|digit| stride(digit.axis, digit.scale)).collect()
+        });
+        Operand { memory, strides, zero: b.index(0) }
+    }
+
+    /// Past the end of the side this is 0, so that it cannot overflow.
+    pub fn offset(&self, side: usize, mark: &Mark<'b>) -> Expr<'b> {
+        mark.inside.select(self.unchecked_offset(side, mark), 0)
+    }
+
+    pub fn unchecked_offset(&self, side: usize, mark: &Mark<'b>) -> Expr<'b> {
+        mark.digits.iter().zip(&self.strides[side]).fold(self.zero, |sum, (&digit, &stride)| sum + digit * stride)
+    }
+}
+
+/// Where a tile's totals go.
+pub(super) struct Sink<'a, 'b> {
+    pub b: &'b Builder,
+    pub problem: &'a Problem<'a>,
+    pub rulers: &'a [Ruler<'b>; 4],
+    /// Where the tile starts on each side.
+    pub corner: [Expr<'b>; 4],
+    /// Where this block's part of the sum starts in the output.
+    pub origin: Expr<'b>,
+    pub output: Operand<'b>,
+    pub addend: Option<Operand<'b>>,
+}
+
+/// Whether a position on a side exists, and its offsets in the output and the addend.
+#[derive(Clone, Copy)]
+pub(super) struct Spot<'b> {
+    inside: Expr<'b>,
+    output: Expr<'b>,
+    addend: Expr<'b>,
+}
+
+impl<'b> Sink<'_, 'b> {
+    /// How many of a run of `most` columns one store may take.
+    pub fn width(&self, most: usize) -> usize {
+        let step = self.problem.step;
+        let accesses = [&step.output].into_iter().chain(step.epilogue.addend.as_ref().map(|addend| &addend.access));
+        accesses.map(|access| self.problem.vector(access, COLUMNS, 0)).fold(most, usize::min)
+    }
+
+    /// `index` counts from the tile's corner.
+    pub fn locate(&self, side: usize, index: Expr<'b>) -> Spot<'b> {
+        let mark = self.rulers[side].mark(self.corner[side] + index);
+        let offset = |operand: &Operand<'b>| operand.unchecked_offset(side, &mark);
+        let output = offset(&self.output);
+        Spot { inside: mark.inside, output, addend: self.addend.as_ref().map_or(self.b.index(0), offset) }
+    }
+
+    /// Finishes and stores the totals of consecutive columns, if they exist.
+    pub fn store(&self, [batch, row, column]: [Spot<'b>; 3], totals: &[Value<'b>]) {
+        self.b.when(batch.inside & row.inside & column.inside, || {
+            let load =
+                |addend: &Operand<'b>| addend.memory.load(batch.addend + row.addend + column.addend, totals.len());
+            let old = self.addend.as_ref().map(load);
+            let finish = |(at, &total)| self.b.epilogue(self.problem.step, total, old.as_ref().map(|old| old[at]));
+            let values: Vec<_> = totals.iter().enumerate().map(finish).collect();
+            self.output.memory.store(self.origin + batch.output + row.output + column.output, &values);
+        });
+    }
+}
