@@ -73,6 +73,7 @@ impl Model {
             buffers: 64,
             narrow_stores: true,
             caps_registers: true,
+            patch_cost: 0.0,
         };
         Model { hardware, limits, tilings: Mutex::default(), habits: Mutex::default() }
     }

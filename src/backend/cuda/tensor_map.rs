@@ -2,14 +2,11 @@
 
 use std::ffi::c_void;
 
-use cudarc::driver::sys::{self, CUresult, CUtensorMap};
+use cudarc::driver::sys::{self, CUresult, CUtensorMap, CUtensorMapSwizzle::*};
 
 use crate::program::Place;
 
 pub(crate) const MOST_DIMENSIONS: usize = 5;
-
-/// The elements in a row of a box: the 128 bytes that the swizzle permutes.
-pub(crate) const ROW: usize = 64;
 
 /// A tensor of 16-bit elements, and the box that one copy takes. The first dimension is contiguous.
 #[derive(Clone, Debug)]
@@ -19,6 +16,7 @@ pub(crate) struct TensorMap {
     pub extents: [u64; MOST_DIMENSIONS],
     /// In bytes. All but the first are multiples of 16.
     pub strides: [u64; MOST_DIMENSIONS],
+    /// The first is 32 or 64: the elements that the swizzle permutes.
     pub lengths: [u32; MOST_DIMENSIONS],
 }
 
@@ -37,7 +35,7 @@ impl TensorMap {
                 self.lengths.as_ptr(),
                 [1; MOST_DIMENSIONS].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                if self.lengths[0] == 32 { CU_TENSOR_MAP_SWIZZLE_64B } else { CU_TENSOR_MAP_SWIZZLE_128B },
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

@@ -31,6 +31,8 @@ pub(crate) struct Limits {
     pub narrow_stores: bool,
     /// Whether the compiler keeps to the registers that `Kernel::resident_blocks` leaves it.
     pub caps_registers: bool,
+    /// How much longer than on CUDA the small family takes for each kibibyte of its patch, as a share of its time.
+    pub patch_cost: f64,
 }
 
 /// Cooperative matrices whose f16 products are summed in f32.
@@ -60,6 +62,7 @@ impl Limits {
         buffers: 64,
         narrow_stores: true,
         caps_registers: true,
+        patch_cost: 0.0,
     };
 
     /// Real operations a second in this compute dtype.

@@ -137,6 +137,7 @@ fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) ->
         buffers: given.max_storage_buffers_per_shader_stage as usize,
         narrow_stores: false,
         caps_registers: false,
+        patch_cost: 0.01,
     }
 }
 

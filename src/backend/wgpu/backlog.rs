@@ -10,7 +10,7 @@ use crate::backend::gpu::lock;
 use crate::error::Result;
 
 /// The most modelled seconds that are held back.
-const MOST_SECONDS: f64 = 1e-3;
+const MOST_SECONDS: f64 = 4e-3;
 
 /// The seconds that a submission adds on the device.
 const GAP: f64 = 40e-6;

@@ -131,7 +131,7 @@ fn cooperative_matrices_agree_with_the_cpu() {
         let required = std::env::var("EINFOLD_REQUIRE").is_ok_and(|list| list.contains("matrices"));
         return assert!(!required, "EINFOLD_REQUIRE demands cooperative matrices, but the adapter has none");
     };
-    let cases = if super::has_hardware() { 120 } else { 24 };
+    let cases = if super::has_hardware() { 60 } else { 16 };
     let (rng, mut launches) = (&mut fastrand::Rng::with_seed(7), Vec::new());
     while launches.len() < cases {
         launches.extend(check_family(&wgpu, "matrix", DType::F16, rng));

@@ -1,13 +1,13 @@
 //! Operands that Hopper's tensor memory accelerator (TMA) fetches, as boxes of a tensor map.
 //!
-//! The accelerator writes rows of 128 bytes with the swizzle that `wgmma` reads, and fills what lies outside the tensor
+//! The accelerator writes rows of a panel with the swizzle that `wgmma` reads, and fills what lies outside the tensor
 //! with zeros. One thread starts each copy, and the warps need not meet at every step.
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::problem::Problem;
 use super::tiling::{K, M, N, PerAxis, ROLES, Tiling};
-use crate::backend::cuda::tensor_map::{MOST_DIMENSIONS, ROW, TensorMap};
+use crate::backend::cuda::tensor_map::{MOST_DIMENSIONS, TensorMap};
 use crate::program::Place;
 
 /// The most elements along one dimension of a box.
@@ -30,18 +30,17 @@ impl Boxes {
     /// `None` unless boxes give the operand's layout in shared memory.
     pub fn new(problem: &Problem, tiling: &Tiling, tensor: usize) -> Option<Boxes> {
         let (operand, unit) = (&tiling.operands[tensor], problem.unit_axis(tensor)?);
-        let (tile, weights) = (&tiling.tile, &tiling.weights);
+        let (tile, weights, row) = (&tiling.tile, &tiling.weights, operand.width / 2);
         let along = ROLES[if operand.k_minor { K } else { [M, N][tensor] }];
         // A row that ends early is filled with zeros only at the end of the tensor.
-        let whole_rows = tile[unit].is_multiple_of(ROW) || tile[unit] >= problem.axes[unit].extent;
+        let whole_rows = tile[unit].is_multiple_of(row) || tile[unit] >= problem.axes[unit].extent;
         let leads = problem.axes[unit].role == along && weights[unit] == 1;
         if problem.tensors[tensor].vector < 8 || operand.held || !whole_rows || !leads {
             return None;
         }
         let mut axes: PerAxis = problem.tensors[tensor].axes().skip(1).collect();
         axes.sort_by_key(|&axis| weights[axis]);
-        let (mut dimensions, mut rows) = (smallvec::smallvec![(unit as u8, ROW as u16)], 1);
-        let dimensions_mut: &mut SmallVec<_> = &mut dimensions;
+        let (mut boxes, mut rows) = (Boxes { dimensions: smallvec![(unit as u8, row as u16)] }, 1);
         for axis in axes {
             let (stride, is_column) = (problem.axes[axis].strides[tensor], problem.axes[axis].role == along);
             if stride == 0 && tile[axis] == 1 {
@@ -51,14 +50,13 @@ impl Boxes {
             let length = if continues { tile[axis] / tile[axis].div_ceil(LONGEST) } else { 1 };
             // Each box starts a panel, or a group of eight rows.
             let aligned =
-                length == tile[axis] || (weights[axis] * length).is_multiple_of(if is_column { ROW } else { 8 });
+                length == tile[axis] || (weights[axis] * length).is_multiple_of(if is_column { row } else { 8 });
             if !(1..1 << 39).contains(&stride) || !tile[axis].is_multiple_of(length) || !aligned {
                 return None;
             }
             rows *= length;
-            dimensions_mut.push((axis as u8, length as u16));
+            boxes.dimensions.push((axis as u8, length as u16));
         }
-        let boxes = Boxes { dimensions };
         (boxes.dimensions.len() <= MOST_DIMENSIONS && boxes.count(tile) <= MOST_COPIES).then_some(boxes)
     }
 

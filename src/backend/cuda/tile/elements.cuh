@@ -51,9 +51,11 @@ DEVICE unsigned take_digit(unsigned& number, const Divisor& base) {
     return digit;
 }
 
-// A matrix for Hopper's products: panels of 128-byte rows, whose 16-byte pieces are permuted by the row's number.
+// A matrix for Hopper's products: panels with rows of WIDTH bytes, whose 16-byte pieces are permuted by the number
+// of their 128-byte line.
 // `position` has the row in its high half, and the byte within the whole row in its low half.
-template <int ROWS> DEVICE int swizzle(int position) {
+template <int ROWS, int WIDTH> DEVICE int swizzle(int position) {
     int row = position >> 16, byte = position & 0xffff;
-    return (byte >> 7) * (ROWS * 128) + row * 128 + ((byte & 127) ^ ((row & 7) << 4));
+    int line = WIDTH == 128 ? row & 7 : row >> 1 & 3;
+    return byte / WIDTH * (ROWS * WIDTH) + row * WIDTH + ((byte & (WIDTH - 1)) ^ (line << 4));
 }

@@ -65,6 +65,8 @@ enum Load {
     Half,
     Warpgroup,
     Planes,
+    /// Warpgroups that need not wait for each other take turns, and one multiplies while another adds.
+    BulkPlanes,
     Tf32,
     Double,
     /// Cycles of shared memory in which factors are read.
@@ -139,6 +141,7 @@ impl Demand {
         let (kind, rate) = match tiling.math {
             Math::Half => (Load::Half, hardware.mma_rate()),
             Math::Warpgroup => (Load::Warpgroup, hardware.half_rate()),
+            Math::Planes if tiling.is_bulk() => (Load::BulkPlanes, hardware.half_rate() / 2.0),
             Math::Planes => (Load::Planes, hardware.half_rate() / 2.0),
             Math::Tf32 => (Load::Tf32, hardware.mma_rate() / 2.0),
             Math::Double => (Load::Double, hardware.double_rate()),
@@ -176,6 +179,8 @@ impl Demand {
         let is_narrow = |tensor: usize| tiling.operands[tensor].vector as f64 * sizes[tensor] < 16.0;
         let taken = tiling.blocks * (tiling.operand_bytes() + tiling.staging_bytes(problem));
         let spare = 28.0 + (hardware.shared_bytes.saturating_sub(taken) >> 15 << 5) as f64;
+        // With two stages, the accelerator's next copy can only start when the slowest warp has left the last step.
+        let lateness = if tiling.is_bulk() && tiling.stages == 2 { 1.7 } else { 1.0 };
         let partial = if tiling.staged { Load::PartialSectors } else { Load::DirectPartialSectors };
 
         let mut loads = [0.0; LOADS];
@@ -209,7 +214,7 @@ impl Demand {
             (Load::WriteRuns, written / traffic[C].run * per_byte),
             (Load::ReadEvictions, (bytes[A] * shared(A) + bytes[B] * shared(B)) * per_byte * crowding),
             (Load::WriteEvictions, written * shared(C) * per_byte * crowding),
-            (waits, steps / blocks / tiling.ahead() as f64),
+            (waits, steps / blocks / tiling.ahead() as f64 * lateness),
         ] {
             loads[load as usize] = amount.max(0.0);
         }
@@ -222,12 +227,12 @@ impl Demand {
 }
 
 // The cycles that each load takes of each resource, fitted to timings of thousands of tilings on an H100.
-const TENSOR_CORES: &[(Load, f64)] = &[(Half, 1.65), (Warpgroup, 1.09), (Planes, 1.42), (Double, 1.13), (Tf32, 1.65)];
+const TENSOR_CORES: &[(Load, f64)] =
+    &[(Half, 1.65), (Warpgroup, 1.09), (Planes, 1.42), (BulkPlanes, 1.15), (Double, 1.13), (Tf32, 1.65)];
 const SHARED_MEMORY: &[(Load, f64)] = &[
     (Factors, 0.795),
     (ReadSectors, 0.0806),
     (ReadLines, 0.543),
-    (BulkLines, 0.543),
     (Reads, 2.59),
     (Held, 2.76),
     (Scattered, 1.68),
@@ -239,7 +244,7 @@ const SHARED_MEMORY: &[(Load, f64)] = &[
 const CACHE: &[(Load, f64)] = &[
     (ReadSectors, 0.447),
     (ReadLines, 1.04),
-    (BulkLines, 1.04),
+    (BulkLines, 0.5),
     (WriteSectors, 0.794),
     (PartialSectors, 6.14),
     (DirectPartialSectors, 0.0966),

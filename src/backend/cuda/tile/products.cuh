@@ -9,18 +9,18 @@
 #if MATH == WARPGROUP || MATH == PLANES
 
 // Describes the part of a swizzled matrix that starts at row or column `outer` and at term `k`.
-template <bool K_MINOR, int ROWS> DEVICE unsigned long long describe(int matrix, int outer, int k) {
-    int row = K_MINOR ? outer : k, column = K_MINOR ? k : outer;
-    unsigned start = shared_address(matrix) + column / 64 * (ROWS * 128) + row * 128 + column % 64 * 2;
-    unsigned long long panel = K_MINOR ? 1 : ROWS * 128 / 16, eight_rows = 1024 / 16;
-    return (start >> 4 & 0x3fff) | panel << 16 | eight_rows << 32 | 1ull << 62;
+template <bool K_MINOR, int ROWS, int WIDTH> DEVICE unsigned long long describe(int matrix, int outer, int k) {
+    int row = K_MINOR ? outer : k, byte = 2 * (K_MINOR ? k : outer);
+    unsigned start = shared_address(matrix) + byte / WIDTH * (ROWS * WIDTH) + row * WIDTH + byte % WIDTH;
+    unsigned long long panel = K_MINOR ? 1 : ROWS * WIDTH / 16, eight_rows = 8 * WIDTH / 16, mode = 128 / WIDTH;
+    return (start >> 4 & 0x3fff) | panel << 16 | eight_rows << 32 | mode << 62;
 }
 
 // Starts the products of 16 terms, from term `a_k` of one operand and `b_k` of the other.
 template <int ADD> DEVICE void start_products(Sums& sums, int a, int a_k, int b, int b_k) {
     FOR(m, EACH_M)
-        wgmma<ADD>(sums[0][0][m], describe<A_K_MINOR, A_ROWS>(a, (m * WARPS_M + WARP_M / 4 * 4) * 16, a_k),
-                   describe<B_K_MINOR, B_ROWS>(b, 0, b_k));
+        wgmma<ADD>(sums[0][0][m], describe<A_K_MINOR, A_ROWS, A_WIDTH>(a, (m * WARPS_M + WARP_M / 4 * 4) * 16, a_k),
+                   describe<B_K_MINOR, B_ROWS, B_WIDTH>(b, 0, b_k));
 }
 
 #endif

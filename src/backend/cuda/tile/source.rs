@@ -122,6 +122,7 @@ impl Writer<'_> {
             self.define(&format!("{name}_START"), tensor * tiling.ring_bytes(A));
             self.define(&format!("{name}_BYTES"), operand.bytes);
             self.define(&format!("{name}_ROWS"), operand.rows);
+            self.define(&format!("{name}_WIDTH"), operand.width);
             self.define(&format!("{name}_K_MINOR"), operand.k_minor);
             self.define(&format!("{name}_RESIDENT"), operand.resident);
             self.define(&format!("{name}_CONJUGATE"), spec.conjugate[tensor]);
@@ -245,7 +246,8 @@ impl Writer<'_> {
     fn address(&self, tensor: usize, place: &str) -> String {
         match self.spec.tiling.math {
             Math::Warpgroup | Math::Planes => {
-                format!("stage + swizzle<{}>({place})", self.spec.tiling.operands[tensor].rows)
+                let operand = &self.spec.tiling.operands[tensor];
+                format!("stage + swizzle<{}, {}>({place})", operand.rows, operand.width)
             }
             _ => format!("stage + {place}"),
         }

@@ -102,12 +102,13 @@ fn boxes_put_each_element_where_the_threads_would() {
         let (tile, operands) = (&spec.tiling.tile, spec.tiling.operands);
         for (tensor, boxes) in [A, B].into_iter().filter_map(|t| Some((t, spec.tiling.boxes[t].as_ref()?))) {
             // Before the swizzle: panel, row, and byte within the panel's row.
-            let flat = |at: usize| (at & 0xffff) / 128 * operands[tensor].rows * 128 + (at >> 16) * 128 + at % 128;
+            let (rows, width) = (operands[tensor].rows, operands[tensor].width);
+            let flat = |at: usize| ((at & 0xffff) / width * rows + (at >> 16)) * width + at % width;
             let mut inside = 0;
             for number in 0..boxes.count(tile) {
                 let start =
                     flat(boxes.corner(tile, number).map(|(axis, at)| at * spec.axis_stride(tensor, axis)).sum());
-                assert_eq!(start % 1024, 0);
+                assert_eq!(start % (8 * width), 0);
                 for element in 0..boxes.bytes(tile) / 2 / boxes.count(tile) {
                     let (mut rest, mut place, mut in_tile) = (element, 0, true);
                     for ((axis, length), (_, first)) in boxes.lengths().zip(boxes.corner(tile, number)) {

@@ -59,6 +59,8 @@ pub(super) struct Operand {
     /// The rows of one matrix, and the bytes from each to the next.
     pub rows: usize,
     pub pitch: usize,
+    /// For `wgmma`, the bytes of a row that lie in one panel: 64 or 128.
+    pub width: usize,
     /// The bytes from one matrix of a batch to the next.
     pub matrix: usize,
     /// The bytes of one stage.
@@ -259,8 +261,9 @@ impl Tiling {
         }
         let (outer, depth) = (self.padded(outer_role), self.padded(K));
         let (rows, columns) = if k_minor { (outer, depth) } else { (depth, outer) };
+        let width = if k_minor && columns * size % 128 == 64 { 64 } else { 128 };
         let pitch = match (self.math, size, k_minor) {
-            (Math::Warpgroup | Math::Planes, ..) => (columns * size).next_multiple_of(128),
+            (Math::Warpgroup | Math::Planes, ..) => (columns * size).next_multiple_of(width),
             (_, 2, _) | (_, 4, true) => odd_multiple(columns * size, 16),
             (_, 16, true) => odd_multiple(columns * size, 64),
             _ => odd_multiple(columns * size, 32),
@@ -271,7 +274,7 @@ impl Tiling {
         };
         let resident = problem.tensors[tensor].axes().all(|axis| kept(axis) || !self.loops(problem, axis));
         let stages = if resident { self.count(problem, true) } else { self.stages };
-        Operand { k_minor, vector, held, resident, stages, rows, pitch, matrix, bytes: matrix * self.padded(G) }
+        Operand { k_minor, vector, held, resident, stages, rows, pitch, width, matrix, bytes: matrix * self.padded(G) }
     }
 
     /// Whether the kernel counts tiles along `axis`.
@@ -389,6 +392,7 @@ impl Operand {
         stages: 0,
         rows: 0,
         pitch: 0,
+        width: 0,
         matrix: 0,
         bytes: 0,
     };

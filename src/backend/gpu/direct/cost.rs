@@ -49,6 +49,11 @@ pub(super) fn seconds(step: &Step, shape: &Shape, limits: &Limits) -> f64 {
         if is_output {
             let atomics = if !limits.narrow_stores && width * size < 4 { 8.0 } else { 1.0 };
             cached += warps / shape.across as f64 * requests * request.granules(32) * 32.0 * atomics;
+            // A sector that two warps each write a part of costs as much as two more.
+            let (pieces, span) = request.pieces(32);
+            if strides.iter().map(|stride| stride.unsigned_abs() * size).any(|step| step > span && step % 32 != 0) {
+                far += blocks * warps / shape.across as f64 * requests * pieces * 64.0;
+            }
         } else if bytes > NEAR_BYTES {
             cached += footprint.granules(32) * 32.0 * if is_input { shape.turns() as f64 } else { 1.0 };
         }

@@ -92,7 +92,7 @@ fn bases(step: &Step, tensors: &[&Access], plain: bool) -> Vec<Tiling> {
         base.order.insert(1, axis);
         vectorise(&mut base, rival);
         let same_kind = (axis < step.kept) == (base.order[0] < step.kept);
-        for lanes in if same_kind { &[4, 8, 16][..] } else { &[1] } {
+        for lanes in if same_kind { &[2, 4, 8, 16][..] } else { &[1] } {
             base.splits[axis].lanes = (*lanes).min(step.extents[axis] / base.splits[axis].inner);
             bases.push(base.clone());
         }
@@ -164,7 +164,9 @@ fn spread(step: &Step, tiling: &Tiling, limits: &Limits, may_part: bool, plain: 
             continue;
         }
         let needed = shape.turns().div_ceil(MOST_TURNS);
-        let filling = (8 * limits.multiprocessors / shape.blocks(step)).min(shape.turns() / 4).max(needed);
+        // With few outputs, merging many parts costs nothing, and short blocks leave no multiprocessor idle at the end.
+        let each = if step.outputs() <= 32 { 24 } else { 8 };
+        let filling = (each * limits.multiprocessors / shape.blocks(step)).min(shape.turns() / 4).max(needed);
         for parts in if may_part { Axes::from_slice(&[needed, filling]) } else { Axes::from_slice(&[1]) } {
             // Whole turns, and an even number of terms, so that sums of ones stay exact past 2^24.
             let chunk = terms.div_ceil(parts).next_multiple_of(2 * across * unroll).min(terms);

@@ -45,5 +45,7 @@ pub(super) fn seconds(problem: &Problem, shape: &Shape, works: &[Work], limits: 
     let busy = timing::cycles(limits, patches);
     let times =
         [far / limits.bandwidth, timing::cached(limits, cached), busy * accesses, busy * instructions / 3.0, waiting];
-    limits.launch_seconds + 0.94 * timing::overlapped(&times)
+    // Even a tiny patch costs as much as one of eight kibibytes more.
+    let driver = 1.0 + limits.patch_cost * (8.0 + shape.patch.bytes as f64 / 1024.0);
+    limits.launch_seconds + 0.94 * driver * timing::overlapped(&times)
 }

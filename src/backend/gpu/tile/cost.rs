@@ -10,7 +10,7 @@ use crate::backend::gpu::timing::{self, CACHE_BYTES, LATENCY, WARP};
 const LONGEST_SUM: usize = 1 << 14;
 
 /// How many times faster than 32-bit arithmetic cooperative matrices multiply.
-const MATRIX_GAIN: f64 = 6.0;
+const MATRIX_GAIN: f64 = 3.0;
 
 /// The threads along the batch, the rows and the columns.
 const THREADS: &[[usize; 3]] = &[
