@@ -110,8 +110,12 @@ def compare(file: Path, args: argparse.Namespace, folder: Path) -> float:
             flush=True,
         )
         return math.nan
+    # Flat, since PyTorch cannot compare tensors of more than 25 axes.
     torch.testing.assert_close(
-        torch.from_numpy(np.load(result)).to(args.device), expected, rtol=1e-3, atol=0
+        torch.from_numpy(np.load(result).ravel()),
+        torch.from_numpy(expected.cpu().numpy().ravel()),
+        rtol=1e-3,
+        atol=0,
     )
     theirs = seconds(lambda: expression(*on_device), args.device)
     print(

@@ -21,7 +21,11 @@ fn report<T>(id: &str, device: &Device, call: impl Fn() -> einfold::Result<T>) -
         Ok(start.elapsed().as_secs_f64() / f64::from(calls))
     };
     batch(1)?;
-    let calls = ((0.01 / batch(1)?) as u32).clamp(1, 200);
+    let (start, calls) = (Instant::now(), ((0.01 / batch(1)?) as u32).clamp(1, 200));
+    // As in `einfold bench`: a graphics driver lowers the clock of a GPU that is mostly idle.
+    while device.to_string().starts_with("wgpu") && start.elapsed().as_secs_f64() < 0.3 {
+        batch(calls)?;
+    }
     let mut times = (0..5).map(|_| batch(calls)).collect::<Outcome<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
     println!("{}", serde_json::json!({ "id": id, "seconds": times[2] }));

@@ -62,10 +62,7 @@ pub(super) fn order(
         None => vec![order::best(&network, objective()?, options.cap(), None)],
     };
     let fitter = Fitter { spec, network: &network, options, limit, backend };
-    let mut priced = Vec::with_capacity(trees.len());
-    for tree in trees {
-        priced.push(fitter.price(tree)?);
-    }
+    let mut priced = fitter.price_all(trees)?;
     priced.sort_by(|a, b| seconds(a.1.as_ref()).total_cmp(&seconds(b.1.as_ref())));
     let fits = fitter.accepts(priced[0].1.as_ref());
 

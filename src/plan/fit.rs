@@ -1,6 +1,7 @@
 //! Slicing an order, a little at a time, until what it really needs fits the limit.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::body::Body;
 use super::{Given, Options, grid};
@@ -13,6 +14,9 @@ use crate::types::Mode;
 
 /// Orders with a result of more than 2 to this many elements are not worth lowering.
 const WIDEST: f64 = 40.0;
+
+/// The time to price one order from which the others are priced in parallel.
+const WORTH_THREADS: Duration = Duration::from_millis(2);
 
 /// An order, and its stages unless it is too large to lower.
 type Priced = (Tree, Option<Body>);
@@ -34,6 +38,19 @@ impl Fitter<'_> {
             Err(Error::SizeOverflow { .. }) => Ok((tree, None)),
             lowered => Ok((tree, Some(lowered?))),
         }
+    }
+
+    /// Prices each tree. A GPU's cost model searches for kernels, so where the first takes long, the rest get threads.
+    pub fn price_all(&self, trees: Vec<Tree>) -> Result<Vec<Priced>> {
+        let (start, mut trees) = (Instant::now(), trees.into_iter());
+        let first = trees.next().map(|tree| self.price(tree));
+        let rest = trees.as_slice();
+        if rest.len() < 2 || self.backend.capabilities().is_host || start.elapsed() < WORTH_THREADS {
+            return first.into_iter().chain(trees.map(|tree| self.price(tree))).collect();
+        }
+        let threads = std::thread::available_parallelism().map_or(1, usize::from);
+        let rest = order::in_parallel(threads, rest.len(), |at| self.price(rest[at].clone()));
+        first.into_iter().chain(rest).collect()
     }
 
     pub fn accepts(&self, body: Option<&Body>) -> bool {

@@ -2,23 +2,18 @@
 
 use std::sync::Mutex;
 
-use rustc_hash::FxHashMap;
-
 use super::gemm::{self, Gemm};
 use super::hardware::{Hardware, LAUNCH_SECONDS};
 use super::operation::{Argument, Code, KernelLaunch, Operation, workspace};
 use super::pack::{self, Packed};
 use super::tile::planes::{Gate, Planes};
 use super::{lock, tile};
-use crate::backend::gpu::{self, Limits, Source};
-use crate::program::{Access, Estimate, Group, Place, Role, Step};
+use crate::backend::gpu::{self, Limits, Memo, Source};
+use crate::program::{Access, Estimate, Group, Role, Step};
 use crate::types::DType;
 
 /// Steps that the portable families finish sooner than this are not worth the library's start-up.
 const LIBRARY_SECONDS: f64 = 12e-6;
-
-/// The most searches for a tiling that are remembered.
-const REMEMBERED: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Part {
@@ -51,8 +46,10 @@ pub(crate) struct Allowance {
 pub(crate) struct Model {
     pub hardware: Hardware,
     pub limits: Limits,
-    /// The best tiling for steps without their places, and whether the sum may be split.
-    tilings: Mutex<FxHashMap<(Step, bool), Option<tile::Choice>>>,
+    /// The best tiling, by the instructions and whether the sum may be split.
+    tilings: Memo<(tile::Math, bool), Option<tile::Choice>>,
+    /// The price of the best portable kernel.
+    portable: Memo<(), Option<Estimate>>,
     habits: Mutex<tile::Habits>,
 }
 
@@ -75,7 +72,7 @@ impl Model {
             caps_registers: true,
             patch_cost: 0.0,
         };
-        Model { hardware, limits, tilings: Mutex::default(), habits: Mutex::default() }
+        Model { hardware, limits, tilings: Memo::default(), portable: Memo::default(), habits: Mutex::default() }
     }
 
     /// The route with the lowest modelled time. Only a portable one may need more workspace than is allowed.
@@ -88,9 +85,13 @@ impl Model {
     pub fn routes(&self, group: &Group, allowance: Allowance, breadth: usize) -> Vec<Route> {
         let mut routes = Vec::new();
         let each = breadth.div_ceil(2);
-        for (rank, candidate) in gpu::candidates(group, &self.limits, each).iter().enumerate() {
+        let estimates: Vec<Estimate> = match breadth {
+            1 => self.portable(group).into_iter().collect(),
+            _ => gpu::candidates(group, &self.limits, each).iter().map(gpu::Candidate::estimate).collect(),
+        };
+        for (rank, estimate) in estimates.into_iter().enumerate() {
             let part = Part::Portable { group: Box::new(group.clone()), each, rank, offset: 0 };
-            routes.push(Route { estimate: candidate.estimate(), parts: vec![part] });
+            routes.push(Route { estimate, parts: vec![part] });
         }
         if let [step] = &group.steps[..]
             && step.is_product()
@@ -103,6 +104,10 @@ impl Model {
         let key = |route: &Route| (route.estimate.workspace > allowance.workspace, route.estimate.seconds);
         routes.sort_by(|x, y| key(x).partial_cmp(&key(y)).unwrap_or(std::cmp::Ordering::Equal));
         routes
+    }
+
+    fn portable(&self, group: &Group) -> Option<Estimate> {
+        self.portable.get(group.clone(), (), || Some(gpu::choose(group, &self.limits)?.estimate()))
     }
 
     /// Adds the tile and library routes, with each choice of tensors to pack that might pay.
@@ -166,18 +171,8 @@ impl Model {
         if breadth > 1 {
             return tile::search(step, math, &self.hardware, may_split, breadth);
         }
-        let mut key = (step.clone(), may_split);
-        key.0.accesses_mut().for_each(|access| access.place = Place::Argument(0));
-        let known = lock(&self.tilings).get(&key).copied();
-        let choice = known.unwrap_or_else(|| {
-            let choice = tile::search(step, math, &self.hardware, may_split, 1).pop();
-            let mut tilings = lock(&self.tilings);
-            if tilings.len() >= REMEMBERED {
-                tilings.clear();
-            }
-            tilings.insert(key, choice);
-            choice
-        });
+        let search = || tile::search(step, math, &self.hardware, may_split, 1).pop();
+        let choice = self.tilings.get(Group::single(step.clone()), (math, may_split), search);
         choice.into_iter().collect()
     }
 
@@ -215,7 +210,7 @@ impl Model {
         let (mut parts, offset) = (Vec::new(), estimate.workspace);
         for step in packed.before.iter().cloned().chain(total).chain(packed.after.clone()) {
             let group = Box::new(Group::single(step));
-            let part = gpu::choose(&group, &self.limits)?.estimate();
+            let part = self.portable(&group)?;
             estimate.seconds += part.seconds;
             estimate.workspace = estimate.workspace.max(offset + part.workspace);
             parts.push(Part::Portable { group, each: 1, rank: 0, offset });

@@ -5,6 +5,7 @@ mod direct;
 pub(crate) mod kernel;
 mod launch;
 mod limits;
+mod memo;
 pub(crate) mod parts;
 pub(crate) mod print;
 mod registers;
@@ -18,6 +19,7 @@ mod timing;
 pub(crate) use choose::{candidates, choose};
 pub(crate) use launch::{Candidate, Launch, Parameter, Recipe, Source};
 pub(crate) use limits::{Limits, Matrices};
+pub(crate) use memo::Memo;
 
 /// No lock of a GPU backend guards a state that a panic could leave half changed, so a poisoned one is as good as any.
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

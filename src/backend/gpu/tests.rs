@@ -51,34 +51,75 @@ const CASES: &[(&str, &[usize])] = &[
     ("awstb,wsSx,xtTy->aSTyb", &[23, 3, 2, 2, 52, 2, 3, 2, 3]),
 ];
 
+/// The GPUs that are there, and that `EINFOLD_TEST_DEVICES` does not leave out.
+fn devices() -> impl Iterator<Item = Device> {
+    let listed = |variable: &str, name: &str| std::env::var(variable).ok().map(|list| list.contains(name));
+    let names = ["cuda", "wgpu"].into_iter().filter(move |name| listed("EINFOLD_TEST_DEVICES", name) != Some(false));
+    names.filter_map(move |name| match name.parse::<Device>() {
+        Err(error) if listed("EINFOLD_REQUIRE", name) == Some(true) => panic!("{error}"),
+        opened => opened.inspect_err(|error| eprintln!("skipped {name}: {error}")).ok(),
+    })
+}
+
 #[test]
 fn runners_up_agree_with_the_cpu() {
-    let listed = |variable: &str, name: &str| std::env::var(variable).ok().map(|list| list.contains(name));
-    for name in ["cuda", "wgpu"].into_iter().filter(|name| listed("EINFOLD_TEST_DEVICES", name) != Some(false)) {
-        match name.parse::<Device>() {
-            Ok(device) => std::thread::scope(|scope| {
-                // On one core there is one thread, which `compute-sanitizer --tool racecheck` needs.
-                let threads = std::thread::available_parallelism().map_or(1, usize::from);
-                for first in 0..threads {
-                    let (device, cases) = (&device, (0..).zip(CASES).skip(first).step_by(threads));
-                    scope.spawn(move || {
-                        cases.for_each(|(seed, case)| check(device, &mut fastrand::Rng::with_seed(seed), case))
-                    });
-                }
-            }),
-            Err(error) if listed("EINFOLD_REQUIRE", name) == Some(true) => panic!("{error}"),
-            Err(error) => eprintln!("skipped {name}: {error}"),
+    let picks = [("small", 0), ("small", 1), ("small", 4), ("map reduce", 0), ("map reduce", 3), ("map reduce", 11)];
+    for device in &devices().collect::<Vec<_>>() {
+        std::thread::scope(|scope| {
+            for (seed, cases) in (0..).zip(CASES.chunks(2)) {
+                let mut rng = fastrand::Rng::with_seed(seed);
+                scope.spawn(move || cases.iter().for_each(|case| drop(check(device, &mut rng, case, &picks))));
+            }
+        });
+    }
+}
+
+/// Small, and on one thread, so that `compute-sanitizer --tool racecheck` can follow it.
+#[test]
+fn each_portable_family_runs_a_small_case() {
+    let cases: [(&str, usize, &str, &[usize]); 9] = [
+        ("map", 0, "ab->ba", &[260, 264]),
+        ("reduce", 0, "ij->j", &[1999, 36]),
+        ("reduce", 0, "ij,j->i", &[3, 24000]),
+        ("small", 0, "ab->ba", &[261, 259]),
+        ("small", 1, "bij,bjk->bik", &[2500, 3, 3, 3]),
+        ("small", 2, "bi,ij,bj->b", &[257, 16, 16]),
+        ("small", 1, "il,jm,kn,elmn->eijk", &[4, 4, 4, 4, 4, 4, 300]),
+        ("tile", 0, "ij,jk->ik", &[70, 40, 36]),
+        ("tile", 3, "jbi,bkj->ikb", &[300, 3, 17, 12]),
+    ];
+    let rng = &mut fastrand::Rng::with_seed(1);
+    for device in devices() {
+        for (family, rank, expression, extents) in cases {
+            let families = check(&device, rng, &(expression, extents), &[(family, rank)]);
+            assert!(families.contains(&family), "{expression} ran on {families:?}");
+        }
+        for (shape, axis) in [([5, 700], 1), ([300, 12], 0), ([1, 40_000], 1)] {
+            let host = numbers(rng, &shape, DType::F32);
+            let both = [host.to(&device).unwrap(), host];
+            for k in [1, 8, 40] {
+                let [got, want] = both.each_ref().map(|x| x.top_k(k, axis).unwrap().1.to_vec::<i64>().unwrap());
+                assert_eq!(got, want, "the first {k} of {shape:?}");
+            }
+            let [got, want] = both.each_ref().map(|x| x.softmax(axis).unwrap().to_vec::<f32>().unwrap());
+            assert!(got.iter().zip(want).all(|(got, want)| (got - want).abs() < 1e-4 * want), "softmax of {shape:?}");
         }
     }
 }
 
-fn check(device: &Device, rng: &mut fastrand::Rng, &(expression, extents): &(&str, &[usize])) {
+/// Runs a case by each of `picks`, and returns the families that the plans used.
+fn check(
+    device: &Device,
+    rng: &mut fastrand::Rng,
+    &(expression, extents): &(&str, &[usize]),
+    picks: &[(&'static str, usize)],
+) -> Vec<&'static str> {
     let terms: Vec<&str> = expression.split("->").next().unwrap().split(',').collect();
     let mut labels: Vec<char> = Vec::new();
     terms.concat().chars().for_each(|label| labels.extend((!labels.contains(&label)).then_some(label)));
     let extent = |label| extents[labels.iter().position(|&other| other == label).unwrap()];
-    let picks = [("small", 0), ("small", 1), ("small", 4), ("map reduce", 0), ("map reduce", 3), ("map reduce", 11)];
-    for pick in picks {
+    let mut families = Vec::new();
+    for &pick in picks {
         let dtypes = [DType::F32, DType::F32, DType::F64, DType::C64, DType::F16, DType::I8];
         let dtype = rng.choice(dtypes).filter(|&dtype| device.supports(dtype)).unwrap_or(DType::F32);
         let shape = |term: &&str| term.chars().map(extent).collect::<Vec<_>>();
@@ -104,5 +145,7 @@ fn check(device: &Device, rng: &mut fastrand::Rng, &(expression, extents): &(&st
         };
         let mut parts = got.chunks(dtype.real().size()).zip(want.chunks(dtype.real().size()));
         assert!(parts.all(|(a, b)| a == b || (zero(a) && zero(b))), "{expression} in {dtype} by {pick:?}\n{plan}");
+        families.extend(plan.families());
     }
+    families
 }

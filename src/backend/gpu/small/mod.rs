@@ -44,6 +44,9 @@ pub(super) fn candidates<'a>(group: &'a Group, limits: &'a Limits, count: usize)
         let (tilings, works): (Vec<Tiling>, Vec<work::Work>) =
             (0..problem.steps.len()).map(|step| work::tile(&problem, &patch, step, threads, limits)).unzip();
         let rounds = (patch.count / (32 * limits.multiprocessors)).clamp(1, 8);
+        // Small cases reach the loop over patches too.
+        #[cfg(test)]
+        let rounds = super::tests::PICK.get().map_or(rounds, |(_, rank)| rounds.max(1 + rank % 3).min(patch.count));
         let shape = Shape { patch, threads, tilings, rounds };
         shapes.push((cost::seconds(&problem, &shape, &works, limits), shape));
     }
