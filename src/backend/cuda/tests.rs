@@ -118,16 +118,19 @@ fn random_tile_route(model: &Model, step: &Step, rng: &mut Rng) -> Option<Route>
     model.tiled(&packed, tile::tests::random_choice(&packed.product, math, &model.hardware, rng))
 }
 
-/// A random product, and a route on which the tensor memory accelerator fetches it. The model is for sm_90.
-fn random_bulk_route(model: &Model, rng: &mut Rng, most: usize) -> (Step, Vec<Route>) {
-    let is_bulk = |route: &Route| {
-        let mut operations = model.operations(route).unwrap().into_iter();
-        operations.any(|operation| matches!(operation, Operation::Kernel(launch) if launch.maps.is_some()))
+/// Functions that few random kernels have: for the tensor memory accelerator of sm_90, and for unaligned results.
+const BULK: &str = "copy_box(stage";
+const SHIFTED: &str = "store_shifted(to";
+
+/// A random product, and some routes for it whose kernels call `function`.
+fn routes_that_call(function: &str, model: &Model, rng: &mut Rng) -> (Step, Vec<Route>) {
+    let calls = |route: &Route| {
+        codes(model, route).any(|code| matches!(code, Code::Tile(_)) && code.source().contains(function))
     };
     loop {
-        let step = random_product(rng, most);
+        let step = random_product(rng, 1 << 22);
         let routes: Vec<Route> =
-            (0..8).filter_map(|_| random_tile_route(model, &step, rng)).filter(is_bulk).take(3).collect();
+            (0..6).filter_map(|_| random_tile_route(model, &step, rng)).filter(calls).take(3).collect();
         if !routes.is_empty() {
             return (step, routes);
         }
@@ -168,8 +171,8 @@ fn a_sample_of_every_family_compiles_for_every_architecture() {
             let step = random_product(&mut rng, 1 << 22);
             sample.extend(random_tile_route(&model, &step, &mut rng).iter().flat_map(|route| codes(&model, route)));
         }
-        for _ in (0..3).filter(|_| arch == 90) {
-            sample.extend(codes(&model, &random_bulk_route(&model, &mut rng, 1 << 22).1[0]));
+        for function in if arch == 90 { &[BULK, BULK, SHIFTED][..] } else { &[SHIFTED] } {
+            sample.extend(codes(&model, &routes_that_call(function, &model, &mut rng).1[0]));
         }
         for expression in ["ijk->kji", "ijk->j", "ijk,ik->ij", "ij,jk->ik", "ij,ji->"] {
             let extents = [('i', 1000), ('j', 300), ('k', 12)].into_iter().filter(|axis| expression.contains(axis.0));
@@ -336,10 +339,10 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
     (0..cases).into_par_iter().for_each(|seed| {
         let (queue, mut rng) = (Arc::new(Queue::new(card).unwrap()), Rng::with_seed(seed));
         let _entered = card.context.enter();
-        let (step, mut routes) = if seed % 4 == 3 && card.model.hardware.arch == 90 {
-            random_bulk_route(&card.model, &mut rng, 1 << 23)
-        } else {
-            (random_product(&mut rng, 1 << 21), Vec::new())
+        let (step, mut routes) = match seed % 4 {
+            3 if card.model.hardware.arch == 90 => routes_that_call(BULK, &card.model, &mut rng),
+            2 => routes_that_call(SHIFTED, &card.model, &mut rng),
+            _ => (random_product(&mut rng, 1 << 21), Vec::new()),
         };
         routes.extend((routes.len()..4).filter_map(|_| random_tile_route(&card.model, &step, &mut rng)));
         routes.extend(library_route(&card.model, &step));

@@ -8,6 +8,7 @@ mod habits;
 pub(crate) mod planes;
 mod price;
 mod problem;
+mod results;
 mod search;
 mod source;
 mod spec;

@@ -2,7 +2,6 @@
 
 use super::problem::{A, B, C, Math, Problem};
 use super::tiling::{G, K, M, N, Tiling};
-use super::walk::Walk;
 use crate::backend::cuda::hardware::Hardware;
 use crate::program::Role;
 use crate::types::DType;
@@ -33,9 +32,10 @@ impl Traffic {
             run = run.min(size * problem.unit_axis(C).filter(leads).map_or(1, |_| 8));
             tiling.padded(G) * tiling.padded(M) * tiling.padded(N) / vector / 32
         } else {
-            let walk = Walk::new(problem.tensors[tensor].axes(), &tiling.tile, vector, tiling.threads());
+            let walk = tiling.walk(tensor, &problem.tensors[tensor].order);
             run = run.min(32 * vector * size);
-            walk.passes() * walk.threads().div_ceil(32)
+            // Shifting takes a second load, some arithmetic, and a pass over the ends.
+            walk.passes() * walk.threads().div_ceil(32) * if tensor == C && !tiling.shifted.is_empty() { 3 } else { 1 }
         };
         let apart = problem.axes.iter().map(|axis| axis.strides[tensor].unsigned_abs() * size);
         let alignment =

@@ -21,9 +21,11 @@ macro_rules! emit {
     }};
 }
 
-struct Writer<'a> {
-    spec: &'a Spec,
-    text: String,
+pub(super) use emit;
+
+pub(super) struct Writer<'a> {
+    pub spec: &'a Spec,
+    pub text: String,
 }
 
 pub(crate) fn source(spec: &Spec) -> String {
@@ -60,35 +62,35 @@ fn joined(parts: impl Iterator<Item = String>, separator: &str, empty: &str) -> 
     if parts.is_empty() { empty.into() } else { parts.join(separator) }
 }
 
-fn sum(terms: impl Iterator<Item = String>) -> String {
+pub(super) fn sum(terms: impl Iterator<Item = String>) -> String {
     joined(terms, " + ", "0")
 }
 
-fn all(conditions: impl Iterator<Item = String>) -> String {
+pub(super) fn all(conditions: impl Iterator<Item = String>) -> String {
     joined(conditions, " && ", "true")
 }
 
 /// The type that moves this many bytes at once.
-fn bits(bytes: usize) -> &'static str {
+pub(super) fn bits(bytes: usize) -> &'static str {
     ["unsigned short", "unsigned", "uint2", "uint4"][bytes.ilog2() as usize - 1]
 }
 
 /// One pass of a walk, as expressions.
-struct Pass {
+pub(super) struct Pass {
     /// Whether the thread has an element of the box.
-    in_box: String,
+    pub in_box: String,
     /// Whether that lies inside the tensor.
-    inside: String,
+    pub inside: String,
     /// Its offset in shared memory.
-    place: String,
+    pub place: String,
     /// The distance in device memory from the pass before.
-    advance: String,
+    pub advance: String,
     /// What the pass adds along the first axis.
-    along: usize,
+    pub along: usize,
 }
 
 impl Writer<'_> {
-    fn define(&mut self, name: &str, value: impl Into<usize>) {
+    pub fn define(&mut self, name: &str, value: impl Into<usize>) {
         emit!(self, "#define {name} {}", value.into());
     }
 
@@ -167,7 +169,7 @@ impl Writer<'_> {
         emit!(self, "}};");
     }
 
-    fn stride(&self, tensor: usize, axis: usize) -> String {
+    pub fn stride(&self, tensor: usize, axis: usize) -> String {
         if tensor != D && self.spec.axes[axis].unit[tensor] {
             "1".into()
         } else {
@@ -206,7 +208,7 @@ impl Writer<'_> {
     }
 
     /// Defines a thread's coordinates, its `place` in shared memory and its `offset` in device memory.
-    fn begin_walk(&mut self, tensor: usize, walk: &Walk, strides: &[usize]) -> Vec<Pass> {
+    pub fn begin_walk(&mut self, tensor: usize, walk: &Walk, strides: &[usize]) -> Vec<Pass> {
         emit!(self, "    if (threadIdx.x >= {}) return;", walk.threads());
         let mut before = 1;
         for leg in &walk.legs {
@@ -223,7 +225,9 @@ impl Writer<'_> {
         let pass = |number: usize| {
             let legs = || walk.legs.iter().zip(walk.pass(number));
             let cut = legs().filter(|(leg, at)| at + leg.span() > leg.length);
-            let ragged = legs().filter(|(leg, _)| self.spec.axes[leg.axis].ragged);
+            // A shifted run checks its own end.
+            let shifted = usize::from(tensor == C && !self.spec.tiling.shifted.is_empty());
+            let ragged = legs().skip(shifted).filter(|(leg, _)| self.spec.axes[leg.axis].ragged);
             let moves = legs().zip(walk.pass(number.saturating_sub(1))).filter(|((_, at), before)| at != before);
             Pass {
                 in_box: all(cut.map(|(leg, at)| format!("x{} < {}", leg.axis, leg.length - at))),
@@ -309,81 +313,6 @@ impl Writer<'_> {
                     emit!(self, "    if ({}) *(unsigned short*)(shared + {to}) = {value};", pass.in_box);
                 }
             }
-        }
-        emit!(self, "}}");
-    }
-
-    /// The coordinate along `axis` of the element `index` of its role.
-    fn coordinate(&self, axis: usize) -> String {
-        let tiling = &self.spec.tiling;
-        let (weight, length) = (tiling.weights[axis], tiling.tile[axis]);
-        let is_slowest = weight * length == tiling.sizes[self.spec.axes[axis].role as usize];
-        if is_slowest { format!("(int)(index / {weight})") } else { format!("(int)(index / {weight} % {length})") }
-    }
-
-    /// The function that finds a matrix, a row or a column of the tile in the result and the addend.
-    fn spot(&mut self, role: usize) {
-        let (spec, name) = (self.spec, ["g", "m", "n"][role]);
-        let [c, d] = [C, D].map(|tensor| {
-            sum(spec.axes_in(role).map(|axis| format!("{} * {}", self.coordinate(axis), self.stride(tensor, axis))))
-        });
-        let ragged = spec.axes_in(role).filter(|&axis| spec.axes[axis].ragged);
-        let size = spec.tiling.sizes[role];
-        let in_box = (spec.tiling.padded(role) > size).then(|| format!("index < {size}"));
-        let inside = all(ragged.map(|axis| format!("{} < at.left[{axis}]", self.coordinate(axis))).chain(in_box));
-        emit!(self, "DEVICE Spot spot_{name}(const Parameters& p, const Corner& at, unsigned index) {{");
-        emit!(self, "    return Spot{{{c}, {d}, {inside}}};\n}}");
-    }
-
-    /// The functions that find the result's elements in shared memory.
-    fn staging(&mut self, strides: &[usize]) {
-        let (spec, tiling) = (self.spec, &self.spec.tiling);
-        for (role, name) in [(G, "g"), (M, "m"), (N, "n")] {
-            let offset = sum(spec.axes_in(role).map(|axis| format!("{} * {}", self.coordinate(axis), strides[axis])));
-            emit!(self, "DEVICE int staged_{name}(unsigned index) {{ return {offset}; }}");
-        }
-        // Where a thread's elements lie at constant distances, the compiler is told so and keeps one address.
-        let rows = (0..tiling.warps[M] * 16).filter(|row| row % 16 < 8).collect();
-        let columns = (0..tiling.warps[N] * 4).map(|at| at / 4 * tiling.each[N] * 8 + at % 4 * 2).collect();
-        let downs = (0..tiling.each[M] * 2).map(|at| at / 2 * tiling.warps[M] * 16 + at % 2 * 8).collect();
-        let rights = (0..tiling.each[N] * 2).map(|at| at / 2 * 8 + at % 2).collect();
-        let roles: [(_, _, Vec<usize>, Vec<usize>); 2] = [(M, "m", rows, downs), (N, "n", columns, rights)];
-        for (role, name, firsts, distances) in roles {
-            let offset = |index: usize| staging::offset(spec, strides, role, index);
-            let adds = |x: usize, y: usize| x + y >= tiling.sizes[role] || offset(x + y) == offset(x) + offset(y);
-            let constant = firsts.iter().all(|&first| distances.iter().all(|&distance| adds(first, distance)));
-            let between = if constant { format!(") + staged_{name}(") } else { " + ".into() };
-            emit!(
-                self,
-                "#define STAGED_{}(first, distance) staged_{name}(first{between}distance)",
-                name.to_uppercase()
-            );
-        }
-    }
-
-    /// The function that moves staged results out: the batches of them from `first` to before `end`.
-    fn drain(&mut self, strides: &[usize]) {
-        let (spec, walk) = (self.spec, self.spec.walk(C));
-        // Loads go ahead in batches, as the compiler will not move one past a store that might alias it.
-        let batch = if spec.tiling.defers { walk.passes().div_ceil(4).min(8) } else { 8 };
-        self.define("BATCHES", walk.passes().div_ceil(batch));
-        emit!(self, "DEVICE void drain(const Parameters& p, const Corner& at, unsigned first, unsigned end) {{");
-        let passes = self.begin_walk(C, &walk, strides);
-        let vector = bits(spec.tiling.vector * spec.dtypes[C].size());
-        for (number, passes) in passes.chunks(batch).enumerate() {
-            let start = walk.legs.iter().zip(walk.pass(number * batch));
-            let start = sum(start.map(|(leg, at)| format!("{at} * {}", self.stride(C, leg.axis))));
-            emit!(self, "    if (first <= {number} && {number} < end) {{");
-            emit!(self, "        C* to = p.c + (at.c + offset + {start});");
-            for (number, Pass { in_box, place, .. }) in passes.iter().enumerate() {
-                emit!(self, "        {vector} v{number} = {{}};");
-                emit!(self, "        if ({in_box}) v{number} = *(const {vector}*)(shared + C_START + {place});");
-            }
-            for (number, Pass { in_box, inside, advance, .. }) in passes.iter().enumerate() {
-                emit!(self, "        to += {};", if number == 0 { "0" } else { advance });
-                emit!(self, "        if ({in_box} && {inside}) *({vector}*)to = v{number};");
-            }
-            emit!(self, "    }}");
         }
         emit!(self, "}}");
     }

@@ -115,8 +115,7 @@ impl Spec {
     }
 
     pub(super) fn walk(&self, tensor: usize) -> Walk {
-        let vector = if tensor == C { self.tiling.vector } else { self.tiling.operands[tensor].vector };
-        Walk::new(self.orders[tensor].iter().map(|&axis| axis.into()), &self.tiling.tile, vector, self.threads())
+        self.tiling.walk(tensor, &self.orders[tensor])
     }
 
     /// The bytes between an operand's neighbours along a role in shared memory, before any swizzle.

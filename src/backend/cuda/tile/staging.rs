@@ -52,7 +52,12 @@ fn padded(spec: &Spec, pads: &[usize]) -> (PerAxis, usize) {
         strides[leg.axis] = next;
         next = next * leg.length + pads.get(number).unwrap_or(&0);
     }
-    (strides, next)
+    for pair in spec.tiling.shifted.windows(2) {
+        let [inner, outer] = [pair[0], pair[1]].map(usize::from);
+        strides[outer] = strides[inner] * spec.tiling.tile[inner];
+    }
+    // Shifting reads one vector past the end of a run.
+    (strides, if spec.tiling.shifted.is_empty() { next } else { next + 16 })
 }
 
 /// The byte stride of each axis. The box takes at most `spec.staging_bytes`.

@@ -56,7 +56,7 @@ fn offsets(spec: &Spec, tensor: usize, stride: impl Fn(usize) -> isize) -> Vec<i
 #[test]
 fn vectors_are_contiguous_and_aligned_in_device_memory() {
     for (problem, spec) in specs(500) {
-        for tensor in [A, B, C] {
+        for tensor in [A, B, C].into_iter().filter(|&tensor| tensor != C || spec.tiling.shifted.is_empty()) {
             let Some(&first) = spec.walk(tensor).legs.first().filter(|leg| leg.width > 1) else { continue };
             assert_eq!(problem.axes[first.axis].strides[tensor], 1);
             let offsets = offsets(&spec, tensor, |axis| problem.axes[axis].strides[tensor]);
@@ -90,7 +90,9 @@ fn each_element_has_its_own_aligned_place_in_shared_memory() {
                 starts.iter().flat_map(|&start| (0..first.width).map(move |lane| start as usize + lane * apart));
             let places: FxHashSet<usize> =
                 places.inspect(|&at| assert!(at % size == 0 && at + size <= bytes)).collect();
-            assert_eq!(places.len(), spec.tiling.elements(tensor));
+            let run = if tensor == C { spec.tiling.shifted_length() } else { 1 };
+            let padded = if run > 1 { first.length } else { 1 };
+            assert_eq!(places.len(), spec.tiling.elements(tensor) / run * padded);
         }
     }
 }

@@ -4,9 +4,10 @@ use smallvec::{SmallVec, smallvec};
 
 use super::bulk::{BARRIER_BYTES, Boxes};
 pub(super) use super::problem::Math;
-use super::problem::{A, B, C, Problem};
+use super::problem::{A, B, C, Order, Problem};
+use super::walk::Walk;
 use crate::backend::cuda::hardware::Hardware;
-use crate::program::Role;
+use crate::program::{ALIGNMENT, Role};
 
 /// The roles, in the order in which arrays hold them.
 pub(super) const ROLES: [Role; 4] = [Role::Batch, Role::Left, Role::Right, Role::Summed];
@@ -20,6 +21,9 @@ const SERVED: [[usize; 2]; 4] = [[A, C], [A, C], [B, C], [A, B]];
 
 /// Extents up to this shape a tile. Larger ones only count tiles, so that they can drift under one kernel.
 pub(super) const SMALL_EXTENT: usize = 128;
+
+/// The bytes in a run of the result from which shifting it pays. Its padding is then under an eighth.
+const SHORTEST_SHIFTED: usize = 128;
 
 /// The free choices. A tiling follows from them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -95,6 +99,9 @@ pub(super) struct Tiling {
     pub boxes: [Option<Boxes>; 2],
     /// The elements of the result that a thread stores at once.
     pub vector: usize,
+    /// If staged results have no aligned vectors, the axes of their runs, fastest first; else none. Each run then leaves
+    /// as the vectors that are aligned in device memory, and the odd elements at its two ends.
+    pub shifted: Order,
     /// Whether a thread's two neighbouring columns are stored together, to shared memory if `staged`.
     pub paired: bool,
     pub staged: bool,
@@ -161,6 +168,7 @@ impl Tiling {
             operands: [A, B].map(|_| Operand::EMPTY),
             boxes: [None, None],
             vector: 1,
+            shifted: Order::new(),
             paired: false,
             staged: knobs.staged,
             stages: knobs.stages.into(),
@@ -183,8 +191,13 @@ impl Tiling {
             tiling.paired = columns && even && (knobs.staged || whole >= 2);
             tiling.vector = if knobs.staged { whole } else { 1 + usize::from(tiling.paired) };
         }
+        let size = problem.tensors[C].dtype.size();
+        if knobs.staged && tiling.vector * size <= 4 {
+            tiling.shifted = tiling.shiftable(problem);
+            tiling.vector = if tiling.shifted.is_empty() { tiling.vector } else { ALIGNMENT / size };
+        }
         // Narrow stores take too many registers beside the next tile's sums.
-        tiling.defers &= tiling.vector * problem.tensors[C].dtype.size() >= 8;
+        tiling.defers &= tiling.vector * size >= 8;
         if tiling.holds() {
             tiling.stages = 2;
             tiling.operands.iter_mut().filter(|operand| !operand.resident).for_each(|operand| operand.stages = 2);
@@ -275,6 +288,49 @@ impl Tiling {
         let resident = problem.tensors[tensor].axes().all(|axis| kept(axis) || !self.loops(problem, axis));
         let stages = if resident { self.count(problem, true) } else { self.stages };
         Operand { k_minor, vector, held, resident, stages, rows, pitch, width, matrix, bytes: matrix * self.padded(G) }
+    }
+
+    /// The axes of the result's runs, if those are long enough to be shifted.
+    fn shiftable(&self, problem: &Problem) -> Order {
+        let (mut axes, mut length) = (Order::new(), 1);
+        for axis in problem.tensors[C].axes() {
+            if problem.axes[axis].strides[C] != length as isize || self.tile[axis] == 1 {
+                break;
+            }
+            axes.push(axis as u8);
+            length *= self.tile[axis];
+            if self.tile[axis] != problem.axes[axis].extent || self.loops(problem, axis) {
+                break;
+            }
+        }
+        if length * problem.tensors[C].dtype.size() < SHORTEST_SHIFTED { Order::new() } else { axes }
+    }
+
+    /// The elements in a shifted run.
+    pub fn shifted_length(&self) -> usize {
+        self.shifted.iter().map(|&axis| self.tile[usize::from(axis)]).product()
+    }
+
+    /// How threads move the box of a tensor whose axes have this order. A shifted run counts as its first axis.
+    pub fn walk(&self, tensor: usize, order: &Order) -> Walk {
+        match tensor {
+            C if !self.shifted.is_empty() => {
+                self.walk_runs(order, self.shifted_length().next_multiple_of(self.vector), self.vector)
+            }
+            _ => {
+                let vector = self.operands.get(tensor).map_or(self.vector, |operand| operand.vector);
+                Walk::new(order.iter().map(|&axis| axis.into()), &self.tile, vector, self.threads())
+            }
+        }
+    }
+
+    /// A walk that has `length` elements for each shifted run.
+    pub fn walk_runs(&self, order: &Order, length: usize, vector: usize) -> Walk {
+        let mut tile = self.tile.clone();
+        for (number, &axis) in self.shifted.iter().enumerate() {
+            tile[usize::from(axis)] = if number == 0 { length } else { 1 };
+        }
+        Walk::new(order.iter().map(|&axis| axis.into()), &tile, vector, self.threads())
     }
 
     /// Whether the kernel counts tiles along `axis`.

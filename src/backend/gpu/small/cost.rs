@@ -30,6 +30,11 @@ pub(super) fn seconds(problem: &Problem, shape: &Shape, works: &[Work], limits: 
         cached += all * run.next_multiple_of(32) as f64 / run as f64 * atomics;
         let vectors = share * elements / sweep.width as f64;
         accesses += share * elements * (problem.size as f64 + size) / 128.0;
+        if size < problem.size as f64 {
+            // Narrow elements are converted one by one, and their widened vectors meet in the banks.
+            accesses += 2.0 * share * elements * problem.size as f64 / 128.0;
+            instructions += 2.0 * share * elements / WARP as f64;
+        }
         instructions += vectors / WARP as f64 * (6.0 + 4.0 * sweep.rank() as f64);
         chain += vectors / shape.threads as f64 * (6.0 + 4.0 * sweep.rank() as f64);
         if slot.uses[0].1.is_some() && share == 1.0 {
