@@ -15,12 +15,14 @@ const MOST_SECONDS: f64 = 4e-3;
 /// The seconds that a submission adds on the device.
 const GAP: f64 = 40e-6;
 
-/// Work is sent on when the device has less than this left to do.
-const LEAD: Duration = Duration::from_micros(100);
+/// Work is sent on when the device has only these seconds left to do, beside half the work's own: the more there is,
+/// the longer it takes to submit.
+const LEAD: f64 = 100e-6;
 
 #[derive(Default)]
 pub(super) struct Backlog {
-    encoder: Option<wgpu::CommandEncoder>,
+    /// All runs share one pass, as each pass becomes a command buffer of its own, which costs the device microseconds.
+    open: Option<(wgpu::ComputePass<'static>, wgpu::CommandEncoder)>,
     /// The modelled time of what the encoder holds.
     seconds: f64,
     /// When the submitted work ends, by the model.
@@ -32,11 +34,16 @@ pub(super) struct Backlog {
 /// Call these inside [`Context::guarded`].
 impl Context {
     /// Queues what `encode` records, which is modelled to take `seconds`.
-    pub(super) fn enqueue(&self, seconds: f64, encode: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<()> {
+    pub(super) fn enqueue(&self, seconds: f64, encode: impl FnOnce(&mut wgpu::ComputePass<'_>)) -> Result<()> {
         let mut backlog = lock(&self.backlog);
-        encode(backlog.encoder.get_or_insert_with(|| self.encoder()));
+        let (pass, _) = backlog.open.get_or_insert_with(|| {
+            let mut encoder = self.encoder();
+            (encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default()).forget_lifetime(), encoder)
+        });
+        encode(pass);
         backlog.seconds += seconds;
-        let busy = backlog.busy_until.is_some_and(|end| end > Instant::now() + LEAD);
+        let left = backlog.busy_until.map_or(Duration::ZERO, |end| end.saturating_duration_since(Instant::now()));
+        let busy = left.as_secs_f64() > LEAD + backlog.seconds / 2.0;
         if busy && !backlog.exposed && backlog.seconds < MOST_SECONDS {
             return Ok(());
         }
@@ -51,11 +58,13 @@ impl Context {
     /// Submits what was held back, if anything.
     pub(super) fn flush(&self) -> Result<()> {
         let mut backlog = lock(&self.backlog);
-        if backlog.encoder.is_some() { self.send(&mut backlog, None).map(drop) } else { Ok(()) }
+        if backlog.open.is_some() { self.send(&mut backlog, None).map(drop) } else { Ok(()) }
     }
 
     fn send(&self, backlog: &mut Backlog, last: Option<wgpu::CommandEncoder>) -> Result<wgpu::SubmissionIndex> {
-        let buffers = [backlog.encoder.take(), last].map(|encoder| encoder.map(wgpu::CommandEncoder::finish));
+        // Dropping the pass ends it.
+        let held = backlog.open.take().map(|(_, encoder)| encoder);
+        let buffers = [held, last].map(|encoder| encoder.map(wgpu::CommandEncoder::finish));
         let submission = self.queue.submit(buffers.into_iter().flatten());
         let seconds = Duration::try_from_secs_f64(std::mem::take(&mut backlog.seconds) + GAP).unwrap_or_default();
         backlog.busy_until = backlog.busy_until.max(Some(Instant::now())).and_then(|start| start.checked_add(seconds));

@@ -190,7 +190,11 @@ impl Executable for Dispatches {
         let uniforms = self.uniforms(words)?;
         context.guarded(|| {
             if recording && let Some(encoder) = lock(&context.recordings).get_mut(&std::thread::current().id()) {
-                self.encode(encoder, &bound, &uniforms);
+                self.encode(
+                    &mut encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default()),
+                    &bound,
+                    &uniforms,
+                );
                 return Ok(());
             }
             let mut rest = &bound[..];
@@ -203,7 +207,7 @@ impl Executable for Dispatches {
                 let batch;
                 (batch, rest) = rest.split_at(fitting.count().max(1));
                 let seconds = batch.iter().map(|bound| bound.dispatch.seconds).sum();
-                context.enqueue(seconds, |encoder| self.encode(encoder, batch, &uniforms))?;
+                context.enqueue(seconds, |pass| self.encode(pass, batch, &uniforms))?;
             }
             Ok(())
         })?
@@ -258,8 +262,7 @@ impl Dispatches {
         Ok(buffer)
     }
 
-    fn encode(&self, encoder: &mut wgpu::CommandEncoder, batch: &[Bound<'_>], uniforms: &wgpu::Buffer) {
-        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
+    fn encode(&self, pass: &mut wgpu::ComputePass<'_>, batch: &[Bound<'_>], uniforms: &wgpu::Buffer) {
         for Bound { dispatch, uniform_offset, windows } in batch {
             let size = NonZeroU64::new(4 * dispatch.uniform_words as u64);
             let uniform = wgpu::BufferBinding { buffer: uniforms, offset: *uniform_offset, size };

@@ -51,7 +51,9 @@ impl Boxes {
             // Each box starts a panel, or a group of eight rows.
             let aligned =
                 length == tile[axis] || (weights[axis] * length).is_multiple_of(if is_column { row } else { 8 });
-            if !(1..1 << 39).contains(&stride) || !tile[axis].is_multiple_of(length) || !aligned {
+            // Rows that overlap or run backwards are left to the threads.
+            let apart = (problem.axes[unit].extent as i64..1 << 39).contains(&(stride as i64));
+            if !apart || !tile[axis].is_multiple_of(length) || !aligned {
                 return None;
             }
             rows *= length;

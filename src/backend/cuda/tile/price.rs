@@ -92,6 +92,8 @@ enum Load {
     IdleSectors,
     WriteLines,
     Writes,
+    /// Those that shift their elements first.
+    Shifts,
     /// Stores that bypass shared memory, and stores to it.
     Direct,
     Staged,
@@ -205,6 +207,7 @@ impl Demand {
             (Load::IdleSectors, if tiling.defers { 0.0 } else { items * traffic[C].sectors }),
             (Load::WriteLines, items * traffic[C].lines),
             (Load::Writes, items * traffic[C].instructions),
+            (Load::Shifts, if tiling.shifted.is_empty() { 0.0 } else { items * traffic[C].instructions }),
             (if tiling.staged { Load::Staged } else { Load::Direct }, stores),
             (Load::Steps, steps * warps),
             (Load::Items, items * warps),
@@ -283,6 +286,7 @@ const WARP: &[(Load, f64)] = &[
     (Reads, 10.0),
     (Held, 6.58),
     (Writes, 1.58),
+    (Shifts, 60.0),
     (Direct, 1.89),
     (Staged, 1.43),
     (Factors, 0.24),

@@ -73,6 +73,8 @@ pub(super) fn seconds(step: &Step, shape: &Shape, limits: &Limits) -> f64 {
     let resident = (65536.0 / (registers * THREADS as f64)).floor().clamp(1.0, 8.0);
     let waves = (blocks / (resident * limits.multiprocessors as f64)).max(1.0);
     let waiting = waves * LATENCY * (shape.turns() as f64 + 0.3 + 0.1 * rounds);
+    // Once memory is busy, each further load waits twice as long.
+    let waiting = waiting + (waiting - 2.0 * LATENCY).max(0.0);
     let busy = timing::cycles(limits, blocks) * warps;
     let merging = match shape.parts {
         1 => 0.0,

@@ -2,6 +2,8 @@
 //! `EINFOLD_UPDATE_SNAPSHOTS=1 cargo test snapshots` rewrites them.
 
 use smallvec::smallvec;
+use wgpu::naga;
+use wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::{Target, source};
 use crate::backend::gpu::{self, Limits, Matrices};
@@ -54,6 +56,9 @@ fn kernels_match_their_snapshots() {
         let group = Group::single(step);
         let candidate = gpu::candidates(&group, &webgpu, 1).into_iter().find(|candidate| candidate.family == family);
         let text = source(&candidate.unwrap().recipe().launches[0].kernel, Target { has_int64: false, unrolls: false });
+        // Few adapters can run the matrix family, so at least the compiler's front end sees it everywhere.
+        let module = naga::front::wgsl::parse_str(&text).unwrap();
+        Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module).unwrap();
         if std::env::var_os("EINFOLD_UPDATE_SNAPSHOTS").is_some() {
             std::fs::write(format!("src/backend/gpu/print/wgsl/snapshots/{family}.wgsl"), text).unwrap();
         } else {
