@@ -64,7 +64,7 @@ impl Einsum {
             let Some((spec, pairs)) = part.work else { return Ok(self.constants[&part.operands[0]].clone()) };
             let compiled = Compiled::new(spec, &self.options.with_given(start(pairs, Vec::new())), device.backend())?;
             let bindings = part.operands.iter().map(|operand| Ok(self.constants[operand].lend()?.binding));
-            run_fresh(&compiled, device, bindings.collect::<Result<Bindings<'_>>>()?)
+            run_fresh(&compiled, device, bindings.collect::<Result<Bindings<'_>>>()?.into_iter())
         };
         let tensors = split.parts.into_iter().map(fold).collect::<Result<_>>()?;
         let tree = Tree { pairs: split.tree.pairs, sliced: compiled.tree.sliced.clone() };

@@ -31,7 +31,7 @@ pub fn contract(expression: &str, inputs: &[&dyn Operand]) -> Result<Tensor> {
     let mut loans = Loans::new();
     let device = lend(inputs, &mut loans)?;
     let compiled = cached(expression, &loans, None, device)?;
-    run_fresh(&compiled, device, loans.iter().map(|loan| loan.binding).collect())
+    run_fresh(&compiled, device, loans.iter().map(|loan| loan.binding))
 }
 
 /// `output = alpha·contraction + beta·output`, with no temporary. The output may have any strides, so it can be a block
@@ -67,7 +67,7 @@ pub fn contract_into(
 }
 
 /// Borrows the inputs, and returns the device that they are all on.
-#[inline]
+#[inline(always)]
 fn lend<'a>(inputs: &[&'a dyn Operand], loans: &mut Loans<'a>) -> Result<&'a Device> {
     for input in inputs {
         loans.push(input.lend()?);

@@ -184,12 +184,13 @@ impl Device {
     }
 
     /// Checks that this device's kernels can address the memory of `other`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_reaches(&self, other: &Device) -> Result<()> {
-        if self == other || (self.is_cpu() && other.is_cpu()) {
-            return Ok(());
+        #[cold]
+        fn mismatch(expected: &Device, actual: &Device) -> Error {
+            Error::DeviceMismatch { expected: expected.to_string(), actual: actual.to_string() }
         }
-        Err(Error::DeviceMismatch { expected: self.to_string(), actual: other.to_string() })
+        if self == other || (self.is_cpu() && other.is_cpu()) { Ok(()) } else { Err(mismatch(self, other)) }
     }
 }
 

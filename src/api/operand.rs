@@ -1,5 +1,7 @@
 //! What calls accept as inputs and outputs.
 
+use std::ptr::NonNull;
+
 use super::{Device, View};
 use crate::backend::{Binding, Memory};
 use crate::error::Result;
@@ -18,6 +20,12 @@ pub trait Source {
     /// The tensor, for the length of one call.
     #[doc(hidden)]
     fn lend(&self) -> Result<Loan<'_>>;
+
+    /// A shortcut for small calls: the origin, if the tensor is plainly in host memory and `planned` describes it.
+    #[doc(hidden)]
+    fn peek(&self, _planned: &TensorDesc) -> Option<NonNull<u8>> {
+        None
+    }
 }
 
 /// Seals [`Output`].
@@ -25,6 +33,12 @@ pub trait Sink {
     /// The tensor, for the length of one call, and whether another tensor has the same storage.
     #[doc(hidden)]
     fn lend_mut(&mut self) -> Result<(Loan<'_>, bool)>;
+
+    /// As [`Source::peek`], if no other tensor has the same storage.
+    #[doc(hidden)]
+    fn peek_mut(&mut self, _planned: &TensorDesc) -> Option<NonNull<u8>> {
+        None
+    }
 }
 
 /// A tensor whose descriptor lies inside its memory.

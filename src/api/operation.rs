@@ -5,7 +5,7 @@ use std::slice;
 use std::sync::Arc;
 
 use super::operand::Source;
-use super::plan::{Bindings, bind_output};
+use super::plan::{Bindings, bind_inputs, bind_output};
 use super::{Device, Operand, Output, Tensor};
 use crate::error::{Error, Result};
 use crate::plan::{CompiledOperation, Options};
@@ -218,15 +218,7 @@ impl OperationPlan {
         }
         self.compiled.check_scalars(scalars)?;
         let mut bindings = Bindings::new();
-        for (operand, (input, factor)) in inputs.iter().zip(self.compiled.spec.operands()).enumerate() {
-            let input = input.lend()?;
-            self.device.check_reaches(input.device)?;
-            if !input.desc().matches(&factor.desc) {
-                let (expected, actual) = (factor.desc.to_string(), input.desc().to_string());
-                return Err(Error::OperandMismatch { operand, expected, actual });
-            }
-            bindings.push(input.binding);
-        }
+        bind_inputs(self.compiled.spec.operands().map(|factor| &factor.desc), &self.device, inputs, &mut bindings)?;
         Ok(bindings)
     }
 

@@ -1,6 +1,7 @@
 //! Running a plan: every check on the operands comes before any device work.
 
 use std::fmt;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -47,7 +48,7 @@ impl Plan {
         let mut bindings = Bindings::new();
         self.bind(inputs, &mut bindings)?;
         self.fresh_desc()?;
-        run_fresh(&self.compiled, &self.device, bindings)
+        run_fresh(&self.compiled, &self.device, bindings.iter().copied())
     }
 
     /// The result's descriptor, if a new tensor can have it.
@@ -65,7 +66,24 @@ impl Plan {
     /// # Errors
     /// As for [`Plan::run`]; and [`Error::OutputMismatch`], [`Error::OutputShared`] and [`Error::OutputOverlapsInput`].
     pub fn run_into(&self, inputs: &[&dyn Operand], output: &mut dyn Output) -> Result<()> {
-        self.write(inputs, Ending::Store, &[], output)
+        match self.peek(inputs, output) {
+            // SAFETY: the device is the CPU, every argument is in its memory and matches, and the output is exclusive.
+            Some(bindings) => unsafe { self.compiled.run(&bindings, Ending::Store, &[]) },
+            None => self.write(inputs, Ending::Store, &[], output),
+        }
+    }
+
+    /// The arguments of the call whose checks would take longer than its work: two small tensors on the CPU. `None`
+    /// leaves every other call, and every error, to the full checks.
+    #[inline(always)]
+    fn peek(&self, inputs: &[&dyn Operand], output: &mut dyn Output) -> Option<[Binding<'static>; 3]> {
+        let spec = &self.compiled.spec;
+        let ([a, b], [first, second], None, true) = (inputs, &spec.inputs[..], &self.constants, self.device.is_cpu())
+        else {
+            return None;
+        };
+        let bind = |origin: NonNull<u8>| Binding { memory: Memory::Host(origin.as_ptr()), offset: 0 };
+        Some([bind(a.peek(&first.desc)?), bind(b.peek(&second.desc)?), bind(output.peek_mut(&spec.output.desc)?)])
     }
 
     /// `output = α·contraction + β·output`, where `scalars` is `[α, β]`. With β = 0 the old output is never read.
@@ -123,7 +141,7 @@ impl Plan {
         self.compiled.program().estimates.iter().map(|estimate| estimate.family).collect()
     }
 
-    #[inline]
+    #[inline(never)]
     fn write(
         &self,
         inputs: &[&dyn Operand],
@@ -139,22 +157,14 @@ impl Plan {
         unsafe { self.compiled.run(&bindings, ending, scalars) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn bind<'a>(&'a self, inputs: &[&'a dyn Operand], bindings: &mut Bindings<'a>) -> Result<()> {
         let constants = self.constants.as_ref().map_or(&[][..], |constants| &constants.tensors);
         let planned = &self.compiled.spec.inputs[..self.compiled.spec.inputs.len() - constants.len()];
         if inputs.len() != planned.len() {
             return Err(Error::InputCount { expected: planned.len(), actual: inputs.len() });
         }
-        for (operand, (input, factor)) in inputs.iter().zip(planned).enumerate() {
-            let input = input.lend()?;
-            self.device.check_reaches(input.device)?;
-            if !input.desc().matches(&factor.desc) {
-                let (expected, actual) = (factor.desc.to_string(), input.desc().to_string());
-                return Err(Error::OperandMismatch { operand, expected, actual });
-            }
-            bindings.push(input.binding);
-        }
+        bind_inputs(planned.iter().map(|factor| &factor.desc), &self.device, inputs, bindings)?;
         for constant in constants {
             bindings.push(constant.lend()?.binding);
         }
@@ -176,8 +186,31 @@ pub(super) fn ending(compiled: &Compiled, scalars: &[Scalar]) -> Result<Ending> 
     })
 }
 
+/// Checks each input against its descriptor, and adds it to `bindings`. There are no fewer descriptors than inputs.
+#[inline(always)]
+pub(super) fn bind_inputs<'a, 'b>(
+    planned: impl Iterator<Item = &'b TensorDesc>,
+    device: &Device,
+    inputs: &[&'a dyn Operand],
+    bindings: &mut Bindings<'a>,
+) -> Result<()> {
+    for (operand, (input, planned)) in inputs.iter().zip(planned).enumerate() {
+        let input = input.lend()?;
+        device.check_reaches(input.device)?;
+        if !input.desc().matches(planned) {
+            return Err(Error::OperandMismatch {
+                operand,
+                expected: planned.to_string(),
+                actual: input.desc().to_string(),
+            });
+        }
+        bindings.push(input.binding);
+    }
+    Ok(())
+}
+
 /// Checks `output` and adds it after the inputs in `bindings`.
-#[inline]
+#[inline(always)]
 pub(super) fn bind_output<'a>(
     planned: &TensorDesc,
     device: &Device,
@@ -203,11 +236,16 @@ pub(super) fn bind_output<'a>(
 }
 
 /// Runs into a new tensor. `inputs` were checked, and the output's descriptor is dense.
-#[inline]
-pub(super) fn run_fresh(compiled: &Compiled, device: &Device, inputs: Bindings<'_>) -> Result<Tensor> {
+#[inline(always)]
+pub(super) fn run_fresh<'a>(
+    compiled: &Compiled,
+    device: &Device,
+    inputs: impl Iterator<Item = Binding<'a>>,
+) -> Result<Tensor> {
     let result = Tensor::uninitialised(&compiled.spec.output.desc, device)?;
     {
-        let mut bindings: Bindings<'_> = inputs.iter().copied().collect();
+        let mut bindings = Bindings::new();
+        inputs.for_each(|input| bindings.push(input));
         bindings.push(result.lend()?.binding);
         // SAFETY: the inputs were checked, and the result is new and made from the plan's own descriptor.
         unsafe { compiled.run(&bindings, Ending::Store, &[]) }?;

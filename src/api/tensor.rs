@@ -103,6 +103,7 @@ impl Tensor {
     }
 
     /// Where the tensor lives.
+    #[inline]
     pub fn device(&self) -> &Device {
         &self.storage.device
     }
@@ -164,6 +165,13 @@ impl Source for Tensor {
     fn lend(&self) -> Result<Loan<'_>> {
         Ok(Loan::new(&self.window, self.storage.buffer.memory(), self.device()))
     }
+
+    #[inline]
+    fn peek(&self, planned: &TensorDesc) -> Option<NonNull<u8>> {
+        let Buffer::Host(buffer) = &self.storage.buffer else { return None };
+        let origin = buffer.as_ptr().wrapping_add(self.window.offset * planned.dtype().size());
+        NonNull::new(origin).filter(|_| self.window.desc.matches_briefly(planned))
+    }
 }
 
 impl Output for Tensor {}
@@ -172,6 +180,11 @@ impl Sink for Tensor {
     #[inline]
     fn lend_mut(&mut self) -> Result<(Loan<'_>, bool)> {
         Ok((self.lend()?, self.is_shared()))
+    }
+
+    #[inline]
+    fn peek_mut(&mut self, planned: &TensorDesc) -> Option<NonNull<u8>> {
+        self.peek(planned).filter(|_| !self.is_shared())
     }
 }
 

@@ -43,10 +43,7 @@ impl Cache {
     ) -> Result<Arc<Compiled>> {
         let mut hasher = FxHasher::default();
         expression.hash(&mut hasher);
-        for desc in inputs.clone().chain(output) {
-            hasher.write_usize(desc.dtype() as usize * 2 + usize::from(desc.is_conjugated()));
-            desc.layout().axes().for_each(|axis| axis.hash(&mut hasher));
-        }
+        inputs.clone().chain(output).for_each(|desc| desc.summarise(&mut hasher));
         let fits = |(text, into): &(String, bool), Compiled { spec, .. }: &Compiled| {
             (text.as_str(), *into, spec.inputs.len()) == (expression, output.is_some(), inputs.len())
                 && inputs.clone().zip(&spec.inputs).all(|(desc, factor)| desc.matches(&factor.desc))

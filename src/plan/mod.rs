@@ -177,7 +177,7 @@ impl Compiled {
     /// # Safety
     /// The arguments are on the backend's device and match the descriptors; nothing else uses the output; and there
     /// are two scalars unless the ending is `Store`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run(&self, arguments: &[Binding<'_>], ending: Ending, scalars: &[Scalar]) -> Result<()> {
         match &self.body {
             // SAFETY: the caller's promises.

@@ -53,7 +53,7 @@ impl Stage {
     /// # Safety
     /// The arguments are on the backend's device and hold what the graph addresses; nothing else uses those that it
     /// writes; and there is a scalar for each that it names, or two if the ending is not `Store`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run(&self, arguments: &[Binding<'_>], ending: Ending, scalars: &[Scalar]) -> Result<()> {
         match self.usual.as_ref().filter(|_| ending == Ending::Store && self.variants.all_aligned(arguments)) {
             // SAFETY: the caller's promises, and the alignment was just checked.

@@ -1,6 +1,7 @@
 //! The description of one tensor.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 use crate::error::{Error, Result};
 use crate::types::{DType, Extents, Layout, Strides, limits};
@@ -20,6 +21,8 @@ pub struct TensorDesc {
     layout: Layout,
     dtype: DType,
     conjugated: bool,
+    /// The layout's [`Layout::brief`], which spares small calls a loop over the axes.
+    brief: u64,
 }
 
 impl TensorDesc {
@@ -63,7 +66,7 @@ impl TensorDesc {
             layout.count().is_some() && span.is_some_and(|bytes| isize::try_from(bytes).is_ok())
         };
         let layout = layout.filter(addressable).ok_or_else(|| Error::SizeOverflow { shape: shape.to_vec(), dtype })?;
-        Ok(TensorDesc { layout, dtype, conjugated: false })
+        Ok(TensorDesc { brief: layout.brief(), layout, dtype, conjugated: false })
     }
 
     /// The same dtype and conjugation under another layout.
@@ -89,6 +92,7 @@ impl TensorDesc {
     }
 
     /// The type of the elements.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -122,6 +126,15 @@ impl TensorDesc {
         &self.layout
     }
 
+    /// Feeds `hasher` what [`TensorDesc::matches`] compares, and perhaps more.
+    #[inline]
+    pub(crate) fn summarise(&self, hasher: &mut impl Hasher) {
+        hasher.write_u64(self.brief ^ (self.dtype as u64 * 2 + u64::from(self.conjugated)).rotate_right(5));
+        if self.brief == 0 {
+            self.layout.axes().for_each(|axis| axis.hash(hasher));
+        }
+    }
+
     /// The elements before the origin, and from the lowest element to the highest, both included.
     pub(crate) fn span(&self) -> (usize, usize) {
         let reach = self.layout.reach().filter(|_| !self.is_empty());
@@ -129,8 +142,19 @@ impl TensorDesc {
     }
 
     /// Equality, but for strides that address nothing.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn matches(&self, other: &TensorDesc) -> bool {
+        self.matches_briefly(other) || self.matches_by_axis(other)
+    }
+
+    /// Whether both are small, row-major and equal.
+    #[inline(always)]
+    pub(crate) fn matches_briefly(&self, other: &TensorDesc) -> bool {
+        self.brief != 0 && (self.brief, self.dtype, self.conjugated) == (other.brief, other.dtype, other.conjugated)
+    }
+
+    #[inline(never)]
+    fn matches_by_axis(&self, other: &TensorDesc) -> bool {
         let (shape, strides, other_shape, other_strides) =
             (self.shape(), self.strides(), other.shape(), other.strides());
         let same = |axis: usize| {

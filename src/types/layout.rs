@@ -7,10 +7,25 @@ pub(crate) type Extents = SmallVec<[usize; 6]>;
 pub(crate) type Strides = SmallVec<[isize; 6]>;
 
 /// A stride for each extent. Whoever builds one from outside numbers checks [`Layout::reach`] first.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     pub shape: Extents,
     pub strides: Strides,
+}
+
+impl Clone for Layout {
+    /// Every result gets a copy, and `SmallVec`'s own `clone` pushes one element at a time.
+    #[inline]
+    fn clone(&self) -> Layout {
+        #[inline(always)]
+        fn copy<T: Copy + Default>(from: &[T]) -> SmallVec<[T; 6]> {
+            if from.len() > 6 {
+                return SmallVec::from_slice(from);
+            }
+            SmallVec::from_buf_and_len(std::array::from_fn(|at| from.get(at).copied().unwrap_or_default()), from.len())
+        }
+        Layout { shape: copy(&self.shape), strides: copy(&self.strides) }
+    }
 }
 
 impl Layout {
@@ -51,6 +66,12 @@ impl Layout {
 
     pub fn is_row_major(&self) -> bool {
         self.is_empty() || is_dense(self.axes().rev())
+    }
+
+    /// A row-major shape in one word: a 1, and then 12 bits for each extent. 0 for a layout that has no such form.
+    pub fn brief(&self) -> u64 {
+        let fits = self.shape.len() <= 5 && self.shape.iter().all(|&extent| extent < 1 << 12) && self.is_row_major();
+        if fits { self.shape.iter().fold(1, |word, &extent| word << 12 | extent as u64) } else { 0 }
     }
 
     pub fn is_column_major(&self) -> bool {
