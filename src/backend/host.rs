@@ -62,30 +62,37 @@ impl Block {
                 return Some(pool.remove(at));
             }
         }
-        let block = Block::new(bytes, 16, true).or_else(|| {
+        let fresh = || Block::on_huge_pages(bytes).or_else(|| Block::new(bytes, 16, true));
+        fresh().or_else(|| {
             POOL.try_lock().ok()?.clear();
-            Block::new(bytes, 16, true)
-        })?;
-        block.ask_for_huge_pages();
-        Some(block)
+            fresh()
+        })
     }
 
-    /// Strided walks over large tensors miss the TLB at every step without them.
-    fn ask_for_huge_pages(&self) {
+    /// Initialised bytes on huge pages, without which a walk over a large tensor spends a third of its time on
+    /// translating addresses. `None` if the block is too small or the system has none.
+    fn on_huge_pages(_bytes: usize) -> Option<Block> {
         #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
         {
             unsafe extern "C" {
-                fn madvise(start: *mut u8, bytes: usize, advice: i32) -> i32;
+                fn madvise(start: *mut std::ffi::c_void, bytes: usize, advice: i32) -> i32;
             }
             const HUGE_PAGE: usize = 1 << 21;
+            const MADV_DONTNEED: i32 = 4;
             const MADV_HUGEPAGE: i32 = 14;
-            let skipped = self.start.align_offset(HUGE_PAGE);
-            let bytes = self.layout.size().saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
-            if bytes > 0 {
-                // SAFETY: the range lies in the block, and the advice changes no byte. It may fail without harm.
-                unsafe { madvise(self.start.as_ptr().add(skipped), bytes, MADV_HUGEPAGE) };
+            let whole = _bytes / HUGE_PAGE * HUGE_PAGE;
+            let block = Block::new(Some(_bytes).filter(|_| whole > 0)?, HUGE_PAGE, false)?;
+            let start = block.start.as_ptr();
+            // SAFETY: both ranges lie in the block. The allocator may have used its pages before, as small ones; once
+            // they are given back, the kernel fills them anew on first use.
+            unsafe {
+                if [MADV_HUGEPAGE, MADV_DONTNEED].iter().all(|&advice| madvise(start.cast(), whole, advice) == 0) {
+                    start.add(whole).write_bytes(0, _bytes - whole);
+                    return Some(block);
+                }
             }
         }
+        None
     }
 
     /// Puts the block into the pool, which drops its oldest to make room.
