@@ -5,8 +5,8 @@
 
 use std::cell::Cell;
 
-use super::family::LINE;
-use super::tiling::TENSORS;
+use super::family::{Call, LINE};
+use super::tiling::{Offsets, TENSORS, run_length};
 use crate::program::{Access, Place, Step};
 
 /// A tensor smaller than this is taken to be in the cache.
@@ -82,22 +82,52 @@ impl<'a> Ahead<'a> {
             let (now, later) = self.lines.get().split_at_checked(quota).unwrap_or((self.lines.get(), &[]));
             self.lines.set(later);
             for &line in now {
-                prefetch(self.origins[line as usize % TENSORS].get().wrapping_offset(line >> TENSORS.ilog2()));
+                prefetch::<false>(self.origins[line as usize % TENSORS].get().wrapping_offset(line >> TENSORS.ilog2()));
             }
         }
     }
 }
 
+/// The lines of a box that are worth asking for while the box before it is worked on.
+pub(super) struct Forecast {
+    lines: Vec<Line>,
+    cycles: usize,
+}
+
+impl Forecast {
+    /// For the first `tensors` tensors of `step`, in boxes that take `cycles` within the cache.
+    pub fn new(step: &Step, tensors: usize, shape: &[(usize, usize)], cycles: usize) -> Forecast {
+        // The hardware follows long runs well enough.
+        let scattered = |access: &Access| run_length(shape, access) * access.dtype.size() < 2048;
+        let wanted = step.accesses().enumerate().take(tensors).filter(|(_, access)| scattered(access));
+        Forecast { lines: wanted.flat_map(|(tensor, access)| lines(step, tensor, access, shape)).collect(), cycles }
+    }
+
+    #[inline]
+    pub fn aim<'a>(&'a self, ahead: &Ahead<'a>, call: &Call<'_>, next: impl FnOnce() -> Offsets) {
+        if !self.lines.is_empty() {
+            let offsets = next();
+            ahead.aim(&self.lines, |tensor| call.at(tensor, &offsets), self.cycles);
+        }
+    }
+}
+
+/// Asks for a line in the first cache if `NEAR`, else in the second.
 #[inline(always)]
-fn prefetch(_address: *const u8) {
+pub(super) fn prefetch<const NEAR: bool>(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if NEAR { _mm_prefetch::<_MM_HINT_T0>(_address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(_address.cast()) }
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch never faults.
     unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+        if NEAR {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+        } else {
+            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+        }
     }
 }

@@ -3,11 +3,12 @@
 use super::family::{Job, Price};
 use super::isa::Isa;
 use super::tiling::TENSORS;
-use super::{fused, product, stream};
+use super::{fused, permutation, product, stream};
 use crate::program::{Access, Group, Place, Step};
 
 #[expect(clippy::large_enum_variant, reason = "a choice lives briefly on the stack, and is made often")]
 pub(super) enum Choice {
+    Permutation(permutation::Plan),
     Stream(stream::Plan),
     Product(product::Plan),
     Fused(fused::Plan),
@@ -28,6 +29,9 @@ impl Choice {
     }
 
     pub fn for_step(isa: Isa, step: &Step) -> Choice {
+        if let Some(plan) = permutation::Plan::new(isa, step) {
+            return Choice::Permutation(plan);
+        }
         let stream = stream::Plan::new(isa, step);
         match product::Plan::new(isa, step) {
             Some(product) if product.price.cycles <= stream.price.cycles => Choice::Product(product),
@@ -37,6 +41,7 @@ impl Choice {
 
     pub fn price(&self) -> Price {
         match self {
+            Choice::Permutation(plan) => plan.price,
             Choice::Stream(plan) => plan.price,
             Choice::Product(plan) => plan.price,
             Choice::Fused(plan) => plan.price,
@@ -45,6 +50,7 @@ impl Choice {
 
     pub fn compile(&self, isa: Isa, group: &Group, workers: usize) -> Box<dyn Job> {
         match self {
+            Choice::Permutation(plan) => plan.compile(isa, &group.steps[0], workers),
             Choice::Stream(plan) => plan.compile(isa, &group.steps[0], workers),
             Choice::Product(plan) => plan.compile(isa, &group.steps[0], workers),
             Choice::Fused(plan) => plan.compile(isa, group, workers),

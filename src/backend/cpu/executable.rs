@@ -1,16 +1,16 @@
 //! Runs the jobs of a program in order, each on as many threads as it pays for.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use smallvec::SmallVec;
 
 use super::ahead::Ahead;
-use super::family::{Call, Job, Price};
+use super::family::{Call, Job, Price, origin};
 use super::memory::{self, Lease};
+use super::schedule;
 use super::threads::Threads;
 use super::tiling::TENSORS;
-use crate::backend::{Binding, Executable, Memory, stop::Stop};
+use crate::backend::{Binding, Executable, stop::Stop};
 use crate::error::{Error, Result};
 use crate::types::Scalar;
 
@@ -44,21 +44,24 @@ impl Stage {
         self.price.shared + self.workers * self.price.scratch
     }
 
-    /// Workers take tasks from a counter, so a slow or absent one holds up nothing.
     #[inline(never)]
     unsafe fn run_on(&self, threads: &Threads, call: &Call<'_>) {
-        let (next, tasks) = (AtomicUsize::new(0), self.job.tasks());
-        threads.run(self.workers, &|seat| {
+        let run = |seat: usize, task: usize| {
             let scratch = call.shared.wrapping_add(self.price.shared + seat * self.price.scratch);
-            loop {
-                let task = next.fetch_add(1, Ordering::Relaxed);
-                if task >= tasks {
-                    break;
-                }
-                // SAFETY: the counter gives each task to one thread, and each seat has its own scratch.
-                unsafe { self.job.run(call, task, scratch, &Ahead::default()) }
-            }
-        });
+            // SAFETY: the schedule gives each task to one thread when it may start, and each seat has its own scratch.
+            unsafe { self.job.run(call, task, scratch, &Ahead::default()) }
+        };
+        if self.job.waits_for(0).is_some() {
+            schedule::in_order(
+                threads,
+                self.workers,
+                self.job.tasks(),
+                |task| self.job.waits_for(task).unwrap_or(0),
+                run,
+            );
+        } else {
+            schedule::by_ranges(threads, self.workers, self.job.tasks(), run);
+        }
     }
 }
 
@@ -74,13 +77,10 @@ impl Pipeline {
         let mut call =
             Call { origins: [std::ptr::null_mut(); TENSORS], scalars, shared: lease.wrapping_add(self.arena), stop };
         for stage in &self.stages {
-            for (origin, source) in call.origins.iter_mut().zip(&stage.sources) {
-                *origin = match *source {
+            for (start, source) in call.origins.iter_mut().zip(&stage.sources) {
+                *start = match *source {
                     Source::Temporary(offset) => lease.wrapping_add(offset),
-                    Source::Argument(index, size) => match arguments[index] {
-                        Binding { memory: Memory::Host(start), offset } => start.wrapping_add(offset * size),
-                        Binding { memory: Memory::Device(_), .. } => unreachable!("arguments are on this device"),
-                    },
+                    Source::Argument(index, size) => origin(&arguments[index], size),
                 };
             }
             let scratch = call.shared.wrapping_add(stage.price.shared);
@@ -106,10 +106,8 @@ impl Pipeline {
 impl Executable for Pipeline {
     unsafe fn run(&self, arguments: &[Binding<'_>], scalars: &[Scalar]) -> Result<()> {
         let bytes = self.arena.saturating_add(self.workspace);
-        let lease = if bytes == 0 { None } else { Some(Lease::new(bytes).ok_or_else(|| memory::exhausted(bytes))?) };
+        let lease = Lease::new(bytes).ok_or_else(|| memory::exhausted(bytes))?;
         // SAFETY: the caller vouches for the arguments, and the lease has the size that the stages were planned for.
-        Stop::with(|stop| unsafe {
-            self.run_in(lease.as_ref().map_or(std::ptr::null_mut(), Lease::as_ptr), arguments, scalars, stop)
-        })
+        Stop::with(|stop| unsafe { self.run_in(lease.as_ptr(), arguments, scalars, stop) })
     }
 }

@@ -1,8 +1,8 @@
-//! What the kernel families have in common: a price, and a job of independent tasks.
+//! What the kernel families have in common: a price, and a job of tasks.
 
 use super::ahead::Ahead;
 use super::tiling::{Offsets, TENSORS};
-use crate::backend::stop::Stop;
+use crate::backend::{Binding, Memory, stop::Stop};
 use crate::program::{Access, Place};
 use crate::types::Scalar;
 
@@ -20,7 +20,7 @@ pub(super) struct Price {
     pub cycles: f64,
     /// The bytes that each thread needs.
     pub scratch: usize,
-    /// The bytes of partial results that the threads share.
+    /// The bytes that the threads share: partial results, or packed boxes.
     pub shared: usize,
     /// The most threads that have a task.
     pub tasks: usize,
@@ -35,6 +35,11 @@ impl Price {
         let by_memory = (self.bytes / 2.0).max(self.cycles / 8.0) / self.scratch.max(1) as f64;
         (by_time.min(by_memory) as usize).min(self.tasks).max(1)
     }
+
+    /// How many tasks to make. Several for each worker even out their speeds.
+    pub fn tasks_for(&self, workers: usize) -> usize {
+        if workers == 1 { 1 } else { self.tasks.min(16 * workers) }
+    }
 }
 
 /// The cycles that it takes to bring `bytes` of a tensor to or from the core, `run` bytes at a time.
@@ -47,6 +52,13 @@ pub(super) fn traffic(access: &Access, footprint: f64, bytes: f64, run: usize) -
     // A run wastes part of a line at its ends, and the prefetcher needs a few lines to find it.
     let start = if cycles_a_line > 1.0 { 1.0 } else { 0.0 };
     bytes * cycles_a_line * (1.0 / LINE as f64 + start / run.max(1) as f64)
+}
+
+/// The address of an argument whose elements have `size` bytes.
+#[inline(always)]
+pub(super) fn origin(argument: &Binding<'_>, size: usize) -> *mut u8 {
+    let Memory::Host(start) = argument.memory else { unreachable!("arguments are on this device") };
+    start.wrapping_add(argument.offset * size)
 }
 
 /// The tensors and scalars of one run.
@@ -76,8 +88,14 @@ pub(super) trait Job: Send + Sync {
     /// A job that was cut for one worker has one task.
     fn tasks(&self) -> usize;
 
+    /// How many of the first tasks must be done before `task` starts. `None` for a job whose tasks are independent.
+    fn waits_for(&self, _task: usize) -> Option<usize> {
+        None
+    }
+
     /// # Safety
-    /// `task` is below `tasks()`, and no other thread runs it. `call` holds the step's tensors. `scratch` has
+    /// `task` is below `tasks()`, those that it waits for are done, and no other thread runs it.
+    /// `call` holds the step's tensors. `scratch` has
     /// [`Price::scratch`] bytes that start on a cache line and have been written before. `ahead` holds the lines
     /// that an enclosing job wants next.
     unsafe fn run<'a>(&'a self, call: &Call<'_>, task: usize, scratch: *mut u8, ahead: &Ahead<'a>);
@@ -111,7 +129,7 @@ impl Split {
     /// Splits `boxes` if the output, of `bytes` in `tasks` pieces, is too small to occupy many cores for `cycles`.
     pub fn new(boxes: usize, tasks: usize, bytes: usize, cycles: f64) -> Split {
         let by_time = (cycles / CYCLES_A_WORKER) as usize;
-        let by_memory = ((cycles / 64.0) as usize).min(1 << 21) / bytes.max(1);
+        let by_memory = ((cycles / 24.0) as usize).min(1 << 21) / bytes.max(1);
         let wanted = (by_time.min(64) / tasks).min(by_memory).min(boxes / 2);
         // With an even number of boxes in a part, sums of equal integers stay exact for one more bit.
         let each = if wanted < 2 { boxes } else { boxes.div_ceil(wanted).next_multiple_of(2) };

@@ -103,7 +103,9 @@ impl Plan {
 
     fn price(isa: Isa, group: &Group, outer: &Tiling, interleaved: bool) -> Price {
         let (shape, boxes) = (outer.shape(), outer.total() as f64 / outer.volume() as f64);
-        let (mut cycles, mut scratch) = (0.0, 0);
+        let (mut cycles, mut scratch, locals) = (0.0, 0, local_offsets(group, outer.volume())[group.locals.len()]);
+        // The steps take turns in the first cache, which slows each a little, and more if they could have stayed there.
+        let slowdown = if locals > 2 * TARGETS[0] && locals <= outer.volume() * TARGETS[0] / 2 { 1.25 } else { 1.08 };
         for (whole, step) in group.steps.iter().zip(steps_for(group, &shape, interleaved)) {
             let price = Choice::for_step(isa, &step).price();
             scratch = scratch.max(price.shared + price.scratch);
@@ -119,11 +121,10 @@ impl Plan {
                 let run = run_length(&axes, near) * size;
                 memory += boxes * (traffic(far, footprint, part, run) - traffic(near, part, part, run));
             }
-            // The steps take turns in the first cache, which slows each a little.
-            let compute = boxes * (1.08 * price.cycles + 40.0);
+            let compute = boxes * (slowdown * price.cycles + 40.0);
             cycles += compute.max(memory) + 0.6 * compute.min(memory);
         }
-        let scratch = local_offsets(group, outer.volume())[group.locals.len()] + scratch;
+        let scratch = locals + scratch;
         let mut price = Price { family: "fused", cycles, scratch, shared: 0, tasks: usize::MAX, bytes: group.bytes() };
         // Apart, the steps could use more cores than there are boxes.
         price.cycles *= (price.workers().min(ENOUGH_BOXES) as f64 / outer.count() as f64).max(1.0);
@@ -146,7 +147,7 @@ impl Plan {
             steps_for(group, shape, self.interleaved).map(link).collect()
         };
         let grid = Grid::over(tensors(group), &self.outer);
-        let tasks = if workers == 1 { 1 } else { grid.count.min(16 * workers) };
+        let tasks = self.price.tasks_for(workers);
         let chains = self.outer.variants().iter().map(links).collect();
         let shape = self.outer.shape();
         let (mut lines, mut cycles, mut tensor) = (Vec::new(), 0.0, 0);

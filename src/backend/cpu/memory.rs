@@ -37,6 +37,9 @@ pub(super) struct Lease(Option<(HostBuffer, usize)>);
 impl Lease {
     #[inline]
     pub fn new(bytes: usize) -> Option<Lease> {
+        if bytes == 0 {
+            return Some(Lease(None));
+        }
         let spare = if bytes <= KEPT.get() { SPARE.try_with(Cell::take).ok().flatten() } else { None };
         match spare.filter(|&(_, capacity)| capacity >= bytes) {
             Some(spare) => Some(Lease(Some(spare))),

@@ -10,9 +10,12 @@ mod isa;
 mod memory;
 mod mover;
 mod number;
+mod outlet;
 mod pass;
+mod permutation;
 mod product;
 mod rows;
+mod schedule;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -51,7 +54,7 @@ fn cores() -> usize {
 /// The most threads that work on one step. Workspace is reserved for so many, whatever number a device was given, so
 /// that a memory limit leads to the same plan at any thread count.
 fn seats() -> usize {
-    cores().max(4)
+    cores().clamp(4, schedule::MOST_WORKERS)
 }
 
 /// The backend on `threads` threads, or on one for each core.
@@ -113,14 +116,20 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, program: &Program, _: CompileOptions) -> Result<Box<dyn Executable>> {
+        let declined = || Error::Compilation { kernel: "cpu".into(), log: "no family runs this group".into() };
+        let choices = program.groups.iter().map(|group| Choice::new(self.isa, group).ok_or_else(declined));
+        let choices = choices.collect::<Result<Vec<_>>>()?;
+        if let [Choice::Product(plan)] = &choices[..]
+            && let Some(executable) = plan.executable(&program.groups[0].steps[0])
+        {
+            return Ok(executable);
+        }
         let (mut starts, mut arena) = (Vec::new(), 0usize);
         for bytes in &program.arenas {
             starts.push(arena);
             arena = arena.saturating_add(bytes.checked_next_multiple_of(LINE).unwrap_or(usize::MAX));
         }
-        let stage = |group: &Group| {
-            let declined = || Error::Compilation { kernel: "cpu".into(), log: "no family runs this group".into() };
-            let choice = Choice::new(self.isa, group).ok_or_else(declined)?;
+        let stage = |(group, choice): (&Group, Choice)| {
             let sources = choice::tensors(group).filter_map(|access| match access.place {
                 Place::Argument(index) => Some(Source::Argument(index, access.dtype.size())),
                 Place::Temporary(index) => {
@@ -131,9 +140,9 @@ impl Backend for Cpu {
             });
             let price = choice.price();
             let workers = price.workers().min(seats()).min(self.threads.count());
-            Ok(Stage { job: choice.compile(self.isa, group, workers), price, sources: sources.collect(), workers })
+            Stage { job: choice.compile(self.isa, group, workers), price, sources: sources.collect(), workers }
         };
-        let stages = program.groups.iter().map(stage).collect::<Result<Vec<_>>>()?;
+        let stages: Vec<_> = program.groups.iter().zip(choices).map(stage).collect();
         let workspace = stages.iter().map(Stage::workspace).max().unwrap_or(0);
         Ok(Box::new(Pipeline { stages, threads: Arc::clone(&self.threads), arena, workspace }))
     }

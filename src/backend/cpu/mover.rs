@@ -115,7 +115,8 @@ pub(super) struct Mover {
     targets: Vec<isize>,
 }
 
-fn table(routes: &[Route], size: usize) -> Vec<Pair> {
+/// The offsets of every point of the routes, with the first fastest.
+pub(super) fn table(routes: &[Route], size: usize) -> Vec<Pair> {
     let mut pairs = Vec::with_capacity(routes.iter().map(|route| route.extent).product());
     pairs.push((0, 0));
     for route in routes {

@@ -95,6 +95,14 @@ fn spin(ready: impl Fn() -> bool) -> bool {
     }
 }
 
+/// Waits for what another thread is working on.
+pub(super) fn wait(ready: impl Fn() -> bool) {
+    while !spin(&ready) {
+        // That thread may have lost its core, and can have this one.
+        thread::sleep(SPIN / 4);
+    }
+}
+
 impl Board {
     fn serve(&self, seat: usize) {
         // A helper that unwound would leave its tasks undone and the caller waiting.

@@ -104,7 +104,39 @@ impl Tiling {
     }
 }
 
-pub(super) fn gcd(a: usize, b: usize) -> usize {
+/// Grows a box to about `most` elements, each time doubling the run of the tensor that loses most by a short one.
+pub(super) fn grow(step: &Step, most: usize) -> Tiling {
+    let mut tiling = Tiling::new(step, 0..step.extents.len());
+    if tiling.total() <= most {
+        tiling.cuts.iter_mut().for_each(|cut| cut.block = cut.extent);
+        return tiling;
+    }
+    let weights: SmallVec<[f64; 4]> = step.accesses().map(|a| step.elements(a) as f64).collect();
+    let mut volume = 1;
+    while volume * 4 <= most * 3 {
+        let open = |access: &Access| {
+            let cuts = tiling.cuts.iter().filter(|cut| cut.block < cut.extent && access.strides[cut.axis] != 0);
+            let cut = cuts.min_by_key(|cut| access.strides[cut.axis].unsigned_abs())?;
+            Some((cut.axis, access.strides[cut.axis].unsigned_abs().saturating_mul(cut.block)))
+        };
+        // A tensor that no box can make dense counts by its elements in the box.
+        let inside = |access: &Access| -> usize {
+            tiling.cuts.iter().filter(|cut| access.strides[cut.axis] != 0).map(|cut| cut.block).product()
+        };
+        let losses = step.accesses().zip(&weights).filter_map(|(access, weight)| {
+            open(access).map(|(axis, run)| (weight / run.min(inside(access)) as f64, axis))
+        });
+        let neediest = losses.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, axis)| axis);
+        let Some(axis) = neediest.or_else(|| tiling.cuts.iter().rposition(|cut| cut.block < cut.extent)) else { break };
+        let cut = &mut tiling.cuts[axis];
+        volume /= cut.block;
+        cut.block = if cut.extent <= 3 * cut.block { cut.extent } else { 2 * cut.block };
+        volume *= cut.block;
+    }
+    tiling
+}
+
+fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 

@@ -6,7 +6,7 @@ use super::ahead::Ahead;
 use super::isa::Isa;
 use super::mover::{Method, Mover, Route};
 use super::pass::{self, Pass};
-use crate::program::{Access, Input, Step};
+use crate::program::{Access, Epilogue, Input, Step};
 use crate::types::{Binary, DType, Scalar, Unary};
 
 /// The layout of a box in a buffer.
@@ -127,6 +127,11 @@ pub(super) struct Loader {
 }
 
 impl Loader {
+    /// The bytes of a loaded box.
+    pub fn bytes(&self, variant: usize) -> usize {
+        self.movers[variant].1 * self.chain.dtype.size()
+    }
+
     /// The prologue is done in `compute`, and its result is converted to `work`.
     pub fn new(isa: Isa, input: &Input, compute: DType, work: DType, frames: &[Frame]) -> Loader {
         let chain = Chain::new(isa, input.access.dtype);
@@ -227,4 +232,30 @@ impl Storer {
             }
         }
     }
+}
+
+fn unary_cycles(unary: Unary, vector: f64) -> f64 {
+    match unary {
+        Unary::Identity => 0.0,
+        Unary::Negate | Unary::Abs | Unary::Relu | Unary::Conjugate => vector,
+        Unary::Sqrt | Unary::Reciprocal => 6.0 * vector,
+        _ => 15.0,
+    }
+}
+
+/// The cycles that a prologue takes for each element.
+pub(super) fn prologue_cycles(step: &Step, input: &Input) -> f64 {
+    let vector = step.compute.size() as f64 / 24.0;
+    let passes = [input.conjugate, !same_bits(input.access.dtype, step.compute), input.scale.is_some()];
+    vector * passes.into_iter().filter(|&pass| pass).count() as f64 + unary_cycles(input.unary, vector)
+}
+
+/// The cycles that the epilogue takes for each element.
+pub(super) fn epilogue_cycles(step: &Step) -> f64 {
+    let vector = step.compute.size() as f64 / 24.0;
+    let Epilogue { alpha, addend, unary } = &step.epilogue;
+    let passes = [alpha.is_some(), !same_bits(step.output.dtype, step.compute)];
+    vector * passes.into_iter().filter(|&pass| pass).count() as f64
+        + addend.as_ref().map_or(0.0, |addend| 2.0 * vector + prologue_cycles(step, addend))
+        + unary_cycles(*unary, vector)
 }

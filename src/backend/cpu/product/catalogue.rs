@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::kernel::{self, Kernel, Mode, Operands, Region, Tables};
-use super::vector::Portable;
+use super::vector::{Portable, Vector};
 use crate::backend::cpu::isa::Isa;
 use crate::types::DType;
 
@@ -19,10 +19,13 @@ pub(super) struct Set {
     pub cycles: f64,
     /// For each mode, the stacks for one column, two columns and so on.
     pub stacks: [&'static [Stack]; 3],
+    /// Faster kernels for the largest tiles of [`Mode::Columns`], by rows and columns, where the terms are evenly spaced.
+    pub even: &'static [([usize; 2], Kernel)],
 }
 
 macro_rules! set {
-    ($entry:ident, $vector:ty, $parts:literal, $cycles:literal, $broadcast:tt, $other:tt) => {
+    ($entry:ident, $vector:ty, $parts:literal, $cycles:literal, $broadcast:tt, $other:tt,
+        [$($columns:literal: $rows:literal),*]) => {
         Set {
             bytes: size_of::<$vector>(),
             cycles: $cycles,
@@ -31,23 +34,24 @@ macro_rules! set {
                 set!(@ $entry, $vector, $parts, Batch, $other),
                 set!(@ $entry, $vector, $parts, Terms, $other),
             ],
+            even: &[$(([$rows, $columns], $entry::<$vector, { Mode::Columns as u8 }, $parts, $rows, $columns, true>)),*],
         }
     };
     (@ $entry:ident, $vector:ty, $parts:literal, $mode:ident, [$($columns:literal: $($rows:literal)*),*]) => {
-        &[$(&[$(($rows, $entry::<$vector, { Mode::$mode as u8 }, $parts, $rows, $columns>)),*]),*]
+        &[$(&[$(($rows, $entry::<$vector, { Mode::$mode as u8 }, $parts, $rows, $columns, false>)),*]),*]
     };
 }
 
 macro_rules! entry {
     ($name:ident $(, $features:literal)?) => {
         $(#[target_feature(enable = $features)])?
-        unsafe fn $name<V: super::vector::Vector, const MODE: u8, const PARTS: usize, const R: usize, const C: usize>(
+        unsafe fn $name<V: Vector, const MODE: u8, const PARTS: usize, const R: usize, const C: usize, const EVEN: bool>(
             tables: &Tables,
             region: &Region,
             operands: &Operands<'_, '_>,
         ) {
             // SAFETY: the caller keeps the kernel's contract.
-            unsafe { kernel::multiply::<V, MODE, PARTS, R, C>(tables, region, operands) }
+            unsafe { kernel::multiply::<V, MODE, PARTS, R, C, EVEN>(tables, region, operands) }
         }
     };
 }
@@ -61,22 +65,25 @@ entry!(avx512, "avx512f,avx512dq,avx2,fma");
 /// The sets for f32, f64, c64 and c128, by the number of registers.
 macro_rules! floats {
     ($entry:ident, $single:ty, $double:ty, few) => {
-        floats!(@ $entry, $single, $double, 1.0, [1: 4 3 2 1, 2: 4 2 1], [1: 4 1], [1: 2 1, 2: 2 1], [1: 2 1])
+        floats!(@ $entry, $single, $double, 1.0, [1: 4 3 2 1, 2: 4 2 1], [1: 4 1], [2: 4],
+            [1: 2 1, 2: 2 1], [1: 2 1], [2: 2])
     };
     ($entry:ident, $single:ty, $double:ty, 16) => {
         floats!(@ $entry, $single, $double, 0.5, [1: 6 4 3 2 1, 2: 6 5 4 3 2 1, 3: 4 3 2 1], [1: 4 2 1, 2: 4 2 1, 3: 4 3 2 1],
-            [1: 3 2 1, 2: 3 2 1, 3: 2 1], [1: 2 1, 2: 2 1])
+            [2: 6, 2: 4, 3: 4], [1: 3 2 1, 2: 3 2 1, 3: 2 1], [1: 2 1, 2: 2 1], [2: 3, 3: 2])
     };
     ($entry:ident, $single:ty, $double:ty, 32) => {
         floats!(@ $entry, $single, $double, 0.5, [1: 6 4 3 2 1, 2: 6 4 3 2 1, 3: 6 4 3 2 1, 4: 6 4 3 2 1],
-            [1: 4 2 1, 2: 4 2 1, 3: 4 3 2 1, 4: 4 2 1], [1: 3 2 1, 2: 3 2 1, 3: 3 2 1, 4: 3 2 1], [1: 2 1, 2: 2 1])
+            [1: 4 2 1, 2: 4 2 1, 3: 4 3 2 1, 4: 4 2 1], [2: 6, 3: 6, 4: 6],
+            [1: 3 2 1, 2: 3 2 1, 3: 3 2 1, 4: 3 2 1], [1: 2 1, 2: 2 1], [3: 3, 4: 3])
     };
-    (@ $entry:ident, $single:ty, $double:ty, $cycles:literal, $real:tt, $real_other:tt, $complex:tt, $complex_other:tt) => {
+    (@ $entry:ident, $single:ty, $double:ty, $cycles:literal, $real:tt, $real_other:tt, $real_even:tt,
+        $complex:tt, $complex_other:tt, $complex_even:tt) => {
         [
-            set!($entry, $single, 1, $cycles, $real, $real_other),
-            set!($entry, $double, 1, $cycles, $real, $real_other),
-            set!($entry, $single, 2, $cycles, $complex, $complex_other),
-            set!($entry, $double, 2, $cycles, $complex, $complex_other),
+            set!($entry, $single, 1, $cycles, $real, $real_other, $real_even),
+            set!($entry, $double, 1, $cycles, $real, $real_other, $real_even),
+            set!($entry, $single, 2, $cycles, $complex, $complex_other, $complex_even),
+            set!($entry, $double, 2, $cycles, $complex, $complex_other, $complex_even),
         ]
     };
 }
@@ -85,13 +92,15 @@ macro_rules! floats {
 macro_rules! integers {
     ($entry:ident, $narrow:ty, $wide:ty) => {
         [
-            set!($entry, $narrow, 1, 1.0, [1: 4 1, 2: 4 1], [1: 4 1]),
-            set!($entry, $wide, 1, 3.0, [1: 4 1, 2: 4 1], [1: 4 1]),
+            set!($entry, $narrow, 1, 1.0, [1: 4 1, 2: 4 1], [1: 4 1], []),
+            set!($entry, $wide, 1, 3.0, [1: 4 1, 2: 4 1], [1: 4 1], []),
         ]
     };
 }
 
 static PORTABLE: [Set; 4] = floats!(baseline, Portable<f32, 4>, Portable<f64, 2>, few);
+/// For rows of two or three f32.
+static PAIRS: Set = set!(baseline, Portable<f32, 2>, 1, 1.0, [1: 4 3 2 1, 2: 3 2 1], [1: 1], []);
 static PORTABLE_INTEGERS: [Set; 2] = integers!(baseline, Portable<u32, 4>, Portable<u64, 2>);
 
 #[cfg(target_arch = "x86_64")]
@@ -101,6 +110,7 @@ mod wide {
     use super::*;
 
     pub static AVX2: [Set; 4] = floats!(avx2, __m256, __m256d, 16);
+    pub static QUADS: Set = set!(avx2, __m128, 1, 0.5, [1: 6 4 3 2 1, 2: 4 2 1, 3: 4 2 1], [1: 4 1], []);
     pub static AVX2_INTEGERS: [Set; 2] = integers!(avx2, Portable<u32, 8>, Portable<u64, 4>);
     pub static AVX512: [Set; 4] = floats!(avx512, __m512, __m512d, 32);
 }
@@ -109,7 +119,7 @@ mod wide {
 static NEON: [Set; 4] = floats!(baseline, std::arch::aarch64::float32x4_t, std::arch::aarch64::float64x2_t, 32);
 
 /// The sets for `work`, widest first. Narrow ones serve short runs.
-pub(super) fn sets(isa: Isa, work: DType) -> SmallVec<[&'static Set; 3]> {
+pub(super) fn sets(isa: Isa, work: DType) -> SmallVec<[&'static Set; 4]> {
     use smallvec::smallvec;
     if work.is_integer() {
         let at = usize::from(work.size() == 8);
@@ -120,15 +130,19 @@ pub(super) fn sets(isa: Isa, work: DType) -> SmallVec<[&'static Set; 3]> {
         return smallvec![&PORTABLE_INTEGERS[at]];
     }
     let at = 2 * usize::from(work.is_complex()) + usize::from(work.real() == DType::F64);
-    match isa {
+    #[cfg(target_arch = "x86_64")]
+    let narrow = if work == DType::F32 { &wide::QUADS } else { &PORTABLE[at] };
+    let mut sets: SmallVec<_> = match isa {
         Isa::Portable => smallvec![&PORTABLE[at]],
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2 => smallvec![&wide::AVX2[at], &PORTABLE[at]],
+        Isa::Avx2 => smallvec![&wide::AVX2[at], narrow],
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512 => smallvec![&wide::AVX512[at], &wide::AVX2[at], &PORTABLE[at]],
+        Isa::Avx512 => smallvec![&wide::AVX512[at], &wide::AVX2[at], narrow],
         #[cfg(target_arch = "aarch64")]
         Isa::Neon => smallvec![&NEON[at]],
-    }
+    };
+    sets.extend((work == DType::F32).then_some(&PAIRS));
+    sets
 }
 
 /// Tiles of one size, side by side.

@@ -1,116 +1,23 @@
-//! Builds a plan's tables, and walks its boxes.
+//! Walks the boxes of a product. Each task owns a block of the output, and packs what that needs.
 
 use std::ops::Range;
 
-use super::catalogue::cover;
-use super::kernel::{self, Index, Operands, Region, Tables};
-use super::plan::{A, B, BATCH, C, COLUMNS, NEAR_BYTES, Plan, ROWS, TERMS, accesses, lane_bundle};
+use super::kernel::Operands;
+use super::plan::{A, B, BATCH, C, COLUMNS, Plan, ROWS, TERMS, accesses};
+use super::recipe::Recipe;
+use super::shared::Shared;
 use crate::backend::cpu::ahead::{self, Ahead, Line};
 use crate::backend::cpu::cascade::{self, Cascade};
 use crate::backend::cpu::family::{Call, Job, Split, share};
 use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::outlet::{self, Outlet};
 use crate::backend::cpu::pass::{self, Pass};
 use crate::backend::cpu::tiling::{Grid, Offsets, Shape, run_length};
 use crate::backend::cpu::transfer::{Frame, Loader, Storer};
 use crate::program::{Input, Step};
-use crate::types::{Binary, DType};
-
-/// The kernel calls for one variant of a box.
-struct Recipe {
-    tables: Tables,
-    regions: Vec<Region>,
-}
-
-impl Recipe {
-    #[inline]
-    unsafe fn run(&self, operands: &Operands<'_, '_>) {
-        for region in &self.regions {
-            // SAFETY: the caller vouches for the operands, and the region was made for these tables.
-            unsafe { (region.kernel)(&self.tables, region, operands) }
-        }
-    }
-}
-
-/// The offsets of each element of a box, given each axis's strides in bytes.
-fn indices(shape: &Shape, strides: impl Fn(usize) -> [isize; 3]) -> Vec<Index> {
-    let mut indices = vec![Index::default()];
-    for &(axis, extent) in shape {
-        let [a, b, c] = strides(axis);
-        indices.reserve(indices.len() * (extent - 1));
-        for at in 0..indices.len() * (extent - 1) {
-            let last = indices[at];
-            indices.push(Index { a: last.a + a, b: last.b + b, c: last.c + c, repeated: 0 });
-        }
-    }
-    indices
-}
+use crate::types::Binary;
 
 impl Plan {
-    /// Whether the kernel, and not the loader, conjugates an input.
-    fn kernel_conjugates(&self, step: &Step, tensor: usize) -> bool {
-        let input = &step.inputs[self.inputs[tensor]];
-        input.conjugate && input.is_plain() && self.work.is_complex()
-    }
-
-    fn recipe(&self, step: &Step, shapes: &[Shape; 4]) -> Recipe {
-        let (tensors, size) = (accesses(step, self.inputs), self.work.size());
-        let frames = [A, B, C].map(|tensor| self.packed[tensor].then(|| self.frame(tensor, shapes)));
-        let stride = |tensor: usize, axis: usize| match &frames[tensor] {
-            Some(frame) => frame.axes.iter().find(|own| own.0 == axis).map_or(0, |own| own.2 as isize),
-            None => tensors[tensor].strides[axis],
-        };
-        let mut tables =
-            shapes.each_ref().map(|shape| indices(shape, |axis| [A, B, C].map(|t| stride(t, axis) * size as isize)));
-        let (run, lanes, bundle) = (self.run(step, shapes), self.lanes(), lane_bundle(self.mode));
-        let vectors = tables[bundle].chunks(run).flat_map(|elements| {
-            (0..run).step_by(lanes).map(move |start| {
-                let shifted = start.min(run.saturating_sub(lanes));
-                Index { repeated: (start - shifted) * size, ..elements[shifted] }
-            })
-        });
-        tables[bundle] = vectors.collect();
-        let [batch, rows, columns, terms] = tables;
-        let select = |tail: bool| terms.iter().filter(|t| (t.repeated > 0) == tail).map(|t| [t.a, t.b]).collect();
-        let conjugated = [A, B].map(|tensor| self.kernel_conjugates(step, tensor));
-        let signs = match self.work {
-            DType::C64 => kernel::signs::<f32>(conjugated),
-            DType::C128 => kernel::signs::<f64>(conjugated),
-            _ => Vec::new(),
-        };
-
-        // Where `B`'s box is too large for the first cache, all rows use one panel of it before the next is read.
-        let by_panel = terms.len() * columns.len() * self.set.bytes > NEAR_BYTES && batch.len() == 1;
-        let (mut regions, mut left) = (Vec::new(), 0);
-        for across in self.set.column_bands(self.mode, self.widest, columns.len()) {
-            let (width, count) = if by_panel { (across.size, across.count) } else { (across.size * across.count, 1) };
-            for _ in 0..count {
-                let mut top = 0;
-                for down in cover(rows.len(), across.with.iter().copied()) {
-                    let bottom = top + down.size * down.count;
-                    regions.push(Region {
-                        kernel: down.with,
-                        cycles: self.tile_cycles(down.size, across.size, terms.len()) as usize,
-                        rows: top..bottom,
-                        columns: left..left + width,
-                    });
-                    top = bottom;
-                }
-                left += width;
-            }
-        }
-
-        let tables = Tables {
-            batch,
-            rows,
-            columns,
-            terms: select(false),
-            tails: select(true),
-            repeated: terms.iter().map(|term| term.repeated).max().unwrap_or(0),
-            signs,
-        };
-        Recipe { tables, regions }
-    }
-
     /// How many blocks the columns and the rows are cut into, so that each worker gets a few.
     fn block_counts(&self, workers: usize) -> [usize; 2] {
         let boxes = [COLUMNS, ROWS].map(|bundle| self.tilings[bundle].count());
@@ -124,7 +31,7 @@ impl Plan {
         };
         loop {
             let pieces = others.saturating_mul(counts[0] * counts[1]);
-            if pieces >= 2 * wanted || pieces >= wanted && pieces.is_multiple_of(workers) {
+            if pieces >= 2 * wanted || pieces >= wanted && (self.split.parts > 1 || pieces.is_multiple_of(workers)) {
                 return counts;
             }
             let open = (0..2).filter(|&side| counts[side] < boxes[side]);
@@ -136,17 +43,21 @@ impl Plan {
     }
 
     pub fn compile(&self, isa: Isa, step: &Step, workers: usize) -> Box<dyn Job> {
+        if let Some(single) = self.single(step) {
+            return Box::new(single);
+        }
         let variants = self.tilings.each_ref().map(|tiling| tiling.variants());
         let sizes = variants.each_ref().map(Vec::len);
         let radices = [sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], sizes[3], 1];
         let all: Vec<[Shape; 4]> = (0..sizes[0] * radices[0])
             .map(|variant| std::array::from_fn(|at| variants[at][variant / radices[at] % sizes[at]].clone()))
             .collect();
-        let mut recipes: Vec<_> = all.iter().map(|shapes| self.recipe(step, shapes)).collect();
+        let staged = (self.outlet > 0).then(|| outlet::staged(step, &Plan::result_shape(&all[0])));
+        let outlet = |staged: &Step, shapes| Outlet::new(&staged.output, &step.output, &Plan::result_shape(shapes));
+        let outlets = staged.iter().flat_map(|staged| all.iter().map(|shapes| outlet(staged, shapes))).collect();
+        let written = staged.as_ref().unwrap_or(step);
+        let recipes: Vec<_> = all.iter().map(|shapes| self.recipe(written, shapes)).collect();
         let grids = self.tilings.each_ref().map(|tiling| Grid::new(step, tiling));
-        if !self.packed.contains(&true) && grids.iter().all(|grid| grid.count == 1) {
-            return Box::new(Single { recipe: recipes.swap_remove(0), inputs: self.inputs });
-        }
         let frames = |tensor: usize| -> Vec<Frame> { all.iter().map(|shapes| self.frame(tensor, shapes)).collect() };
         let loaders = [A, B].map(|tensor| {
             let input = &step.inputs[self.inputs[tensor]];
@@ -157,7 +68,7 @@ impl Plan {
             let frames = frames(C);
             let lengths = frames.iter().map(|frame| frame.len).collect();
             let add = pass::binary(isa, self.work, Binary::Add);
-            Sums { storer: Storer::new(isa, step, self.work, &frames), lengths, add, size: self.work.size() }
+            Sums { storer: Storer::new(isa, written, self.work, &frames), lengths, add, size: self.work.size() }
         });
         let blocks = self.block_counts(workers);
         let pieces = grids[BATCH].count * self.split.parts * blocks[0] * blocks[1];
@@ -172,48 +83,33 @@ impl Plan {
             // The hardware follows long runs of an input, and with little arithmetic there is nothing to overlap.
             let streams =
                 tensor != C && !self.packed[tensor] && run_length(&shape, access) * access.dtype.size() >= 1024;
-            if !streams || self.box_cycles > 10 * own.len() {
+            if (!streams || self.box_cycles > 30 * own.len()) && (tensor != C || self.outlet == 0) {
                 lines.extend(own);
             }
             line_ranges[tensor] = start..lines.len();
         }
-        Box::new(Product {
+        let product = Product {
             lines,
             line_ranges,
             box_cycles: self.box_cycles,
             grids,
             radices,
             recipes,
+            outlets,
+            outlet_bytes: self.outlet,
             loaders,
             sums,
             inputs: self.inputs,
             output,
             blocks,
-            across: self.blocks[0],
+            across: if self.shares { 0 } else { self.blocks[0] },
             split: self.split,
             levels: self.levels(),
             pitches: self.pitches,
             pieces,
             tasks: if workers == 1 { 1 } else { pieces.min(16 * workers) },
-        })
-    }
-}
-
-/// A product of one box with nothing to pack, where the way to the kernel is most of the time.
-struct Single {
-    recipe: Recipe,
-    inputs: [usize; 2],
-}
-
-impl Job for Single {
-    fn tasks(&self) -> usize {
-        1
-    }
-
-    unsafe fn run<'a>(&'a self, call: &Call<'_>, _: usize, _: *mut u8, ahead: &Ahead<'a>) {
-        let [a, b] = self.inputs.map(|input| call.origins[input & 1].cast_const());
-        // SAFETY: the box is the whole step.
-        unsafe { self.recipe.run(&Operands { a, b, c: call.origins[2], accumulates: false, ahead }) }
+        };
+        if self.shares { Box::new(Shared::new(self, product, workers)) } else { Box::new(product) }
     }
 }
 
@@ -226,11 +122,14 @@ struct Sums {
     size: usize,
 }
 
-struct Product {
-    grids: [Grid; 4],
+pub(super) struct Product {
+    pub grids: [Grid; 4],
     /// What the variant of each bundle's box counts in the variant of the whole.
     radices: [usize; 4],
     recipes: Vec<Recipe>,
+    /// For each variant, if the result leaves through a buffer of so many bytes.
+    outlets: Vec<Outlet>,
+    outlet_bytes: usize,
     loaders: [Option<Loader>; 2],
     sums: Option<Sums>,
     inputs: [usize; 2],
@@ -238,7 +137,7 @@ struct Product {
     output: usize,
     /// The number of blocks of columns, and of rows.
     blocks: [usize; 2],
-    /// The most boxes in a block of columns.
+    /// The boxes of `B` in the scratch memory.
     across: usize,
     split: Split,
     levels: usize,
@@ -253,11 +152,11 @@ struct Product {
 }
 
 /// A box of some bundles: its offsets and its variant.
-type Spot = (Offsets, usize);
+pub(super) type Spot = (Offsets, usize);
 
 impl Product {
     #[inline]
-    fn locate(&self, bundle: usize, index: usize, (origin, variant): Spot) -> Spot {
+    pub fn locate(&self, bundle: usize, index: usize, (origin, variant): Spot) -> Spot {
         let (offsets, own) = self.grids[bundle].locate(index, origin);
         (offsets, variant + own * self.radices[bundle])
     }
@@ -273,11 +172,11 @@ impl Product {
         call: &Call<'_>,
         sums: &Sums,
         (offsets, variant): &Spot,
-        values: *const u8,
+        (to, values): (*mut u8, *const u8),
         scratch: *mut u8,
         ahead: &Ahead<'_>,
     ) {
-        let ends = (call.at(self.output, offsets), call.at(2, offsets).cast_const());
+        let ends = (to, call.at(2, offsets).cast_const());
         let buffers = [0, 1, 2].map(|at| scratch.wrapping_add(at * self.pitches[3]));
         // SAFETY: the scratch memory starts with the three buffers for conversions.
         unsafe { sums.storer.store(*variant, values, ends, buffers, call.scalars, ahead) }
@@ -323,48 +222,104 @@ impl Product {
         &self.lines[ranges.fold(first, |all, (range, _)| all.start.min(range.start)..all.end.max(range.end))]
     }
 
-    /// Multiplies one box. `held` says where the boxes of `A` and `B` that were loaded before are.
+    /// Where the kernel finds an input's box: at `buffer`, or in the tensor.
+    #[inline]
+    pub unsafe fn load(
+        &self,
+        call: &Call<'_>,
+        tensor: usize,
+        (offsets, variant): &Spot,
+        [buffer, scratch]: [*mut u8; 2],
+        ahead: &Ahead<'_>,
+    ) -> *const u8 {
+        let from = call.at(self.inputs[tensor], offsets).cast_const();
+        // SAFETY: the caller vouches for the box and the buffer, and the scratch memory starts with a spare one.
+        let pack = |loader: &Loader| unsafe { loader.load(*variant, from, [buffer, scratch], call.scalars, ahead) };
+        self.loaders[tensor].as_ref().map_or(from, pack)
+    }
+
+    /// As `load`, but the box always ends up in `buffer`.
+    pub unsafe fn pack(&self, call: &Call<'_>, tensor: usize, spot: &Spot, buffers: [*mut u8; 2]) {
+        // SAFETY: as the caller vouches. A box that is left in the tensor lies there as it would in the buffer.
+        unsafe {
+            let loaded = self.load(call, tensor, spot, buffers, &Ahead::default());
+            if let Some(loader) = self.loaders[tensor].as_ref().filter(|_| loaded != buffers[0]) {
+                buffers[0].copy_from_nonoverlapping(loaded, loader.bytes(spot.1));
+            }
+        }
+    }
+
+    /// The scratch memory holds three buffers for conversions, the outlet's, a box of `A`, the boxes of `B`, and those of `C`.
+    #[inline]
+    pub fn buffers(&self, scratch: *mut u8) -> [*mut u8; 3] {
+        let a = scratch.wrapping_add(3 * self.pitches[3] + self.outlet_bytes);
+        let b = a.wrapping_add(self.pitches[A]);
+        [a, b, b.wrapping_add(self.across * self.pitches[B])]
+    }
+
+    /// Loads and multiplies one box. `held` says where the boxes of `A` and `B` that were loaded before are.
     unsafe fn visit(&self, call: &Call<'_>, visit: &Visit, held: &mut Held, scratch: *mut u8, ahead: &Ahead<'_>) {
-        let Visit { spot: (offsets, variant), within: [down, across], block: [rows, columns], done, terms, .. } =
-            *visit;
-        let buffer_a = scratch.wrapping_add(3 * self.pitches[3]);
-        let buffers_b = buffer_a.wrapping_add(self.pitches[A]);
-        let buffers_c = buffers_b.wrapping_add(self.across * self.pitches[B]);
+        let ([down, across], buffers) = (visit.within, self.buffers(scratch));
         // SAFETY: the grids give boxes of the tensors, and the plan sized the buffers for the blocks.
         unsafe {
-            let load = |tensor: usize, buffer: *mut u8| {
-                let from = call.at(self.inputs[tensor], &offsets).cast_const();
-                let pack = |loader: &Loader| loader.load(variant, from, [buffer, scratch], call.scalars, ahead);
-                self.loaders[tensor].as_ref().map_or(from, pack)
-            };
             if across == 0 {
-                held.a = load(A, buffer_a);
+                held.a = self.load(call, A, &visit.spot, [buffers[A], scratch], ahead);
             }
             // A box of `B` is packed just before its first use, which then finds it in the first cache.
             if down == 0 {
-                held.b[across] = load(B, buffers_b.add(if rows > 1 { across * self.pitches[B] } else { 0 }));
+                let buffer = buffers[B].add(if visit.block[0] > 1 { across * self.pitches[B] } else { 0 });
+                held.b[across] = self.load(call, B, &visit.spot, [buffer, scratch], ahead);
             }
-            let (a, b, recipe) = (held.a, held.b[across], &self.recipes[variant]);
-            let Some(sums) = &self.sums else {
-                return recipe.run(&Operands { a, b, c: call.at(self.output, &offsets), accumulates: done > 0, ahead });
-            };
-            let slot = if self.grids[TERMS].count > 1 { (down * columns + across) * self.levels } else { 0 };
-            let (c, len) = (buffers_c.add(slot * self.pitches[C]), sums.lengths[variant]);
-            recipe.run(&Operands { a, b, c, accumulates: !cascade::restarts(done), ahead });
-            Cascade { start: c, pitch: self.pitches[C], len, size: sums.size, merge: sums.add }.carry(done, terms);
-            if done + 1 == terms && self.split.parts > 1 {
-                self.partial(call, visit.at, visit.part).copy_from_nonoverlapping(c, len * sums.size);
-            } else if done + 1 == terms {
-                self.store(call, sums, &visit.spot, c, scratch, ahead);
+            let c = self.sums_at(buffers[C], down * visit.block[1] + across);
+            self.multiply(call, visit, ([held.a, held.b[across]], c), scratch, ahead);
+        }
+    }
+
+    /// The sums of box `index` of a block whose buffers start at `start`.
+    #[inline]
+    pub fn sums_at(&self, start: *mut u8, index: usize) -> *mut u8 {
+        start.wrapping_add(if self.grids[TERMS].count > 1 { index * self.levels * self.pitches[C] } else { 0 })
+    }
+
+    /// Adds the product of two loaded boxes to the output, or else to the sums at `c`, which it stores after the last.
+    #[inline]
+    pub unsafe fn multiply(
+        &self,
+        call: &Call<'_>,
+        visit: &Visit,
+        ([a, b], c): ([*const u8; 2], *mut u8),
+        scratch: *mut u8,
+        ahead: &Ahead<'_>,
+    ) {
+        let Visit { spot: (ref offsets, variant), done, terms, .. } = *visit;
+        let (recipe, outlet) = (&self.recipes[variant], self.outlets.get(variant));
+        let output = call.at(self.output, offsets);
+        let to = if outlet.is_some() { scratch.wrapping_add(3 * self.pitches[3]) } else { output };
+        // SAFETY: the caller vouches for the boxes. With an outlet there is one box of terms, so `to` is complete.
+        unsafe {
+            if let Some(sums) = &self.sums {
+                let len = sums.lengths[variant];
+                recipe.run(&Operands { a, b, c, accumulates: !cascade::restarts(done), ahead });
+                Cascade { start: c, pitch: self.pitches[C], len, size: sums.size, merge: sums.add }.carry(done, terms);
+                if done + 1 == terms && self.split.parts > 1 {
+                    self.partial(call, visit.at, visit.part).copy_from_nonoverlapping(c, len * sums.size);
+                } else if done + 1 == terms {
+                    self.store(call, sums, &visit.spot, (to, c), scratch, ahead);
+                }
+            } else {
+                recipe.run(&Operands { a, b, c: to, accumulates: done > 0, ahead });
+            }
+            if let Some(outlet) = outlet {
+                outlet.drain(output, to);
             }
         }
     }
 }
 
 /// One box of all four bundles.
-#[derive(Clone, Copy)]
-struct Visit {
-    spot: Spot,
+#[derive(Clone, Copy, Default)]
+pub(super) struct Visit {
+    pub spot: Spot,
     /// Its box of the batch, of the rows and of the columns.
     at: [usize; 3],
     /// Its row and column within its block, and the size of that block.
@@ -372,8 +327,8 @@ struct Visit {
     block: [usize; 2],
     /// Its part of the sum, the boxes of that part before it, and their number in all.
     part: usize,
-    done: usize,
-    terms: usize,
+    pub done: usize,
+    pub terms: usize,
 }
 
 struct Held {
@@ -411,6 +366,9 @@ impl Job for Product {
             // SAFETY: as above.
             unsafe { self.visit(call, &visit, &mut held, scratch, ahead) }
         }
+        if !self.outlets.is_empty() {
+            outlet::close();
+        }
     }
 
     unsafe fn finish(&self, call: &Call<'_>, scratch: *mut u8) {
@@ -425,7 +383,7 @@ impl Job for Product {
                 for part in 1..self.split.parts {
                     (sums.add)(total, total, self.partial(call, at, part), sums.lengths[spot.1]);
                 }
-                self.store(call, sums, &spot, total, scratch, &Ahead::default());
+                self.store(call, sums, &spot, (call.at(self.output, &spot.0), total), scratch, &Ahead::default());
             }
         }
     }

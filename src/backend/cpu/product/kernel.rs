@@ -3,7 +3,8 @@
 //! Every index goes through a table of offsets, so one kernel serves tensors where they lie and packed copies alike.
 
 use super::vector::Vector;
-use crate::backend::cpu::ahead::Ahead;
+use crate::backend::cpu::ahead::{Ahead, prefetch};
+use crate::backend::cpu::family::LINE;
 use crate::backend::cpu::number::{Number, Stored, Wide};
 
 /// What the lanes of a vector run along.
@@ -41,6 +42,11 @@ pub(super) struct Tables {
     /// For complex numbers, two vectors of ±1: the factors of the products with the real parts of `a`, and of the
     /// swapped products with its imaginary parts. They also conjugate either operand.
     pub signs: Vec<u64>,
+    /// For even kernels: the bytes from one term of `b` to the next.
+    pub pitch: isize,
+    /// For even kernels: how far the request for the next box of `b` moves every [`UNROLLED`] terms. Unless it is 0,
+    /// each tile also asks for its own lines of `c`.
+    pub stream_step: usize,
 }
 
 /// The origins of a box.
@@ -59,11 +65,16 @@ pub(super) struct Region {
     pub kernel: Kernel,
     /// For one tile.
     pub cycles: usize,
+    /// The first byte of `b`'s next box that this region asks for.
+    pub stream: usize,
     pub rows: std::ops::Range<usize>,
     pub columns: std::ops::Range<usize>,
 }
 
 pub(super) type Kernel = unsafe fn(&Tables, &Region, &Operands<'_, '_>);
+
+/// The terms in one turn of an even kernel's loop.
+pub(super) const UNROLLED: usize = 4;
 
 /// The bytes between the two vectors of [`Tables::signs`].
 const SIGN_BYTES: usize = 64;
@@ -127,7 +138,7 @@ unsafe fn add_term<V: Vector, const MODE: u8, const PARTS: usize, const R: usize
                     if PARTS == 2 { whole.split_pairs()[part] } else { whole }
                 };
                 unrolled!(j < C => {
-                    sums[i][part][j] = left.mul_add(right[j], sums[i][part][j]);
+                    sums[i][part][j] = left.mul_add(right[j], sums[i][part][j]).settled();
                 });
                 end_row();
             });
@@ -135,13 +146,72 @@ unsafe fn add_term<V: Vector, const MODE: u8, const PARTS: usize, const R: usize
     }
 }
 
-/// Covers a region with tiles of `R` rows and `C` columns. `PARTS` is 2 for complex numbers, else 1.
+/// Adds all terms to a tile without reading their table: they lie side by side in `a` and at one pitch in `b`, where
+/// all vectors but the last follow each other.
+#[inline(always)]
+unsafe fn add_even_terms<V: Vector, const PARTS: usize, const R: usize, const C: usize>(
+    sums: &mut [[[V; C]; PARTS]; R],
+    (rows, columns): (&[*const u8; R], &[*const u8; C]),
+    tables: &Tables,
+    stream: &mut *const u8,
+) {
+    const MODE: u8 = Mode::Columns as u8;
+    let (size, pitch, step) = ((PARTS * size_of::<V::Real>()) as isize, tables.pitch, tables.stream_step);
+    let (mut a, end) = (0, tables.terms.len() as isize * size);
+    let (mut b, last) = (columns[0], columns[C - 1].addr().wrapping_sub(columns[0].addr()));
+    macro_rules! add {
+        ($a:expr) => {
+            let mut columns = [b.wrapping_add(last); C];
+            unrolled!(j < C => {
+                if j + 1 < C {
+                    columns[j] = b.wrapping_add(j * size_of::<V>());
+                }
+            });
+            // SAFETY: these are the offsets that the table of terms holds.
+            unsafe { add_term::<V, MODE, PARTS, R, C, false>(sums, (rows, &columns), [$a, 0], 0) };
+            b = opaque(b.wrapping_offset(pitch));
+        };
+    }
+    while a <= end - UNROLLED as isize * size {
+        prefetch::<false>(*stream);
+        *stream = stream.wrapping_add(step);
+        unrolled!(at < UNROLLED => { add!(a + at as isize * size); });
+        a += UNROLLED as isize * size;
+    }
+    while a < end {
+        add!(a);
+        a += size;
+    }
+}
+
+/// Hides how a pointer was made, or the compiler would keep one for each unrolled term and run out of registers.
+#[inline(always)]
+fn opaque(pointer: *const u8) -> *const u8 {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    let pointer = {
+        let mut pointer = pointer;
+        // SAFETY: there is no instruction.
+        unsafe { std::arch::asm!("/* {} */", inout(reg) pointer, options(nostack, preserves_flags)) };
+        pointer
+    };
+    pointer
+}
+
+/// Covers a region with tiles of `R` rows and `C` columns. `PARTS` is 2 for complex numbers, else 1. An `EVEN` kernel
+/// needs the layout of [`add_even_terms`].
 ///
 /// # Safety
 /// The processor has `V`'s instruction set, the region lies in the tables and is a whole number of tiles, and the
 /// tables address the operands. Nothing else touches that part of `c`.
 #[inline(always)]
-pub(super) unsafe fn multiply<V: Vector, const MODE: u8, const PARTS: usize, const R: usize, const C: usize>(
+pub(super) unsafe fn multiply<
+    V: Vector,
+    const MODE: u8,
+    const PARTS: usize,
+    const R: usize,
+    const C: usize,
+    const EVEN: bool,
+>(
     tables: &Tables,
     region: &Region,
     operands: &Operands<'_, '_>,
@@ -154,6 +224,7 @@ pub(super) unsafe fn multiply<V: Vector, const MODE: u8, const PARTS: usize, con
         let (terms, tails, signs) = (&tables.terms[..], &tables.tails[..], tables.signs.as_ptr().cast::<u8>());
         let (repeated, quota) = (tables.repeated, ahead.quota(region.cycles));
         std::hint::assert_unchecked(!terms.is_empty() && !all_rows.is_empty() && !all_columns.is_empty());
+        let mut stream = b.wrapping_add(region.stream);
         for entry in &tables.batch {
             let (a, b, c) = (a.wrapping_offset(entry.a), b.wrapping_offset(entry.b), c.wrapping_offset(entry.c));
             for rows in all_rows {
@@ -164,8 +235,23 @@ pub(super) unsafe fn multiply<V: Vector, const MODE: u8, const PARTS: usize, con
                     unrolled!(j < C => { right[j] = b.wrapping_offset(columns[j].b); });
                     ahead.fetch(quota);
                     let mut sums = [[[V::zero(); C]; PARTS]; R];
-                    for &term in terms {
-                        add_term::<V, MODE, PARTS, R, C, false>(&mut sums, (&left, &right), term, 0);
+                    if EVEN {
+                        if tables.stream_step > 0 {
+                            unrolled!(i < R => {
+                                let row = c.wrapping_offset(rows[i].c);
+                                unrolled!(j < C => {
+                                    if (j * size_of::<V>()).is_multiple_of(LINE) {
+                                        prefetch::<true>(row.wrapping_offset(columns[j].c));
+                                    }
+                                });
+                                prefetch::<true>(row.wrapping_offset(columns[C - 1].c).wrapping_add(size_of::<V>() - 1));
+                            });
+                        }
+                        add_even_terms(&mut sums, (&left, &right), tables, &mut stream);
+                    } else {
+                        for &term in terms {
+                            add_term::<V, MODE, PARTS, R, C, false>(&mut sums, (&left, &right), term, 0);
+                        }
                     }
                     if MODE == Mode::Terms as u8 {
                         for &term in tails {

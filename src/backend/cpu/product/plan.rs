@@ -1,7 +1,8 @@
-//! Chooses the vectors, the boxes and what to pack.
+//! Chooses the vectors, and what to pack.
 
 use smallvec::SmallVec;
 
+use super::boxes::DEPTH;
 use super::catalogue::{self, Set};
 use super::kernel::Mode;
 use crate::backend::cpu::cascade;
@@ -24,13 +25,11 @@ pub(super) const B: usize = 1;
 pub(super) const C: usize = 2;
 
 /// The two tensors that have each bundle. All three have the batch.
-const OWNERS: [[usize; 2]; 4] = [[A, B], [A, C], [B, C], [A, B]];
+pub(super) const OWNERS: [[usize; 2]; 4] = [[A, B], [A, C], [B, C], [A, B]];
 
 /// The bytes of a box that should stay in the first cache, and of a block of them that should stay in the second.
 pub(super) const NEAR_BYTES: usize = 24 << 10;
-const BLOCK_BYTES: usize = 224 << 10;
-/// The most terms in a box whose lanes are columns.
-const DEPTH: usize = 256;
+pub(super) const BLOCK_BYTES: usize = 224 << 10;
 
 /// One way to run a product.
 #[derive(Clone)]
@@ -50,6 +49,10 @@ pub(in crate::backend::cpu) struct Plan {
     pub(super) widest: usize,
     /// The boxes of columns whose `B` is packed at once, and the boxes of rows that then use it.
     pub(super) blocks: [usize; 2],
+    /// Whether the threads share the packed boxes of `B`.
+    pub(super) shares: bool,
+    /// The bytes of the buffer through which the result leaves, or 0.
+    pub(super) outlet: usize,
     pub(super) split: Split,
     /// The bytes of one packed box of each tensor, and of each buffer for conversions.
     pub(super) pitches: [usize; 4],
@@ -67,46 +70,6 @@ fn work_dtype(step: &Step) -> DType {
     }
 }
 
-/// Shapes the box of a bundle: about `most` elements, in the order of `first`, with whole lines of `second` too.
-/// Returns how many axes come before those that were added for `second`.
-fn shape_box(
-    tiling: &mut Tiling,
-    [first, second]: [&Access; 2],
-    second_bytes: usize,
-    most: usize,
-    unit: usize,
-    least: usize,
-) -> usize {
-    tiling.sort_by(first);
-    if tiling.total() <= most {
-        tiling.cuts.iter_mut().for_each(|cut| cut.block = cut.extent);
-        return tiling.cuts.len();
-    }
-    let line = second_bytes / second.dtype.size();
-    let mut reserved = tiling.clone();
-    for cut in &mut reserved.cuts {
-        let stride = second.strides[cut.axis].unsigned_abs();
-        if (1..line).contains(&stride) {
-            let wanted = line.div_ceil(stride);
-            cut.block = if cut.extent < 2 * wanted { cut.extent } else { wanted };
-        }
-    }
-    tiling.fill(most, unit);
-    if tiling.cuts.iter().zip(&reserved.cuts).any(|(cut, wanted)| cut.block < wanted.block) {
-        tiling.cuts.iter_mut().for_each(|cut| cut.block = 1);
-        let most = (most / reserved.volume()).max(least);
-        tiling.fill(
-            if tiling.cuts[0].extent < 2 * most { most.max(tiling.cuts[0].extent) } else { most },
-            unit.min(least),
-        );
-    }
-    let leading = tiling.cuts.iter().position(|cut| cut.block < cut.extent).map_or(tiling.cuts.len(), |at| at + 1);
-    for (cut, wanted) in tiling.cuts.iter_mut().zip(&reserved.cuts) {
-        cut.block = cut.block.max(wanted.block.next_multiple_of(cut.block.min(unit))).min(cut.extent);
-    }
-    leading
-}
-
 /// The bytes of a block of packed boxes. They shrink with the problem, and so does the workspace.
 ///
 /// Large matrices that are interleaved must be packed several at a time. Their blocks may spill into the third cache,
@@ -117,7 +80,7 @@ pub(super) fn block_bytes(step: &Step, entries: usize, mode: Mode) -> usize {
 }
 
 /// The smallest stride that `access` has on a bundle.
-fn nearest(tiling: &Tiling, access: &Access) -> usize {
+pub(super) fn nearest(tiling: &Tiling, access: &Access) -> usize {
     let strides = tiling.cuts.iter().map(|cut| access.strides[cut.axis].unsigned_abs());
     strides.filter(|&stride| stride != 0).min().unwrap_or(usize::MAX)
 }
@@ -181,11 +144,19 @@ impl Plan {
                             run_axes: 0,
                             widest: 1,
                             blocks: [1; 2],
+                            shares: false,
+                            outlet: 0,
                             split: Split { parts: 1, each: 1 },
                             pitches: [0; 4],
                             box_cycles: 0,
                             price: Price::default(),
                         };
+                        if plan.may_share(step) && set.bytes >= 16 {
+                            let mut shared = Plan { shares: true, ..plan.clone() };
+                            shared.cut(step, leader);
+                            shared.pack(step);
+                            offer(shared.priced(isa, step));
+                        }
                         plan.cut(step, leader);
                         plan.pack(step);
                         // Short runs waste lanes, which packing them end to end would not.
@@ -206,6 +177,19 @@ impl Plan {
         }
     }
 
+    /// Whether both sides are long enough to pay for packing, and a round has work for many threads.
+    fn may_share(&self, step: &Step) -> bool {
+        let [m, n, k] = [ROWS, COLUMNS, TERMS].map(|bundle| self.tilings[bundle].total());
+        let vectors = n / self.lanes();
+        let interleaved = |access: &&Access| nearest(&self.tilings[BATCH], access) < LINE / access.dtype.size();
+        self.mode == Mode::Columns
+            && m >= 128
+            && vectors >= 16
+            && k >= 128
+            && m.saturating_mul(vectors).saturating_mul(k.min(DEPTH)) >= 1 << 21
+            && !accesses(step, self.inputs).iter().any(interleaved)
+    }
+
     pub(super) fn lanes(&self) -> usize {
         self.set.bytes / self.work.size()
     }
@@ -217,100 +201,6 @@ impl Plan {
     /// Whether vectors of `tensor` are loaded or stored whole.
     pub(super) fn has_lanes(&self, tensor: usize) -> bool {
         self.mode == Mode::Batch || OWNERS[lane_bundle(self.mode)].contains(&tensor)
-    }
-
-    /// Sizes the boxes.
-    fn cut(&mut self, step: &Step, leader: usize) {
-        let (mode, lanes, size) = (self.mode, self.lanes(), self.work.size());
-        let tensors = accesses(step, self.inputs);
-        let [_, m, n, k] = [BATCH, ROWS, COLUMNS, TERMS].map(|bundle| self.tilings[bundle].total());
-        let bundle = lane_bundle(mode);
-        let by_size = |pair: [usize; 2], tiling: &Tiling| {
-            let weight =
-                |t: usize| (nearest(tiling, tensors[t]) < LINE / tensors[t].dtype.size(), step.elements(tensors[t]));
-            if weight(pair[0]) >= weight(pair[1]) { pair } else { [pair[1], pair[0]] }
-        };
-        let orders = [BATCH, ROWS, COLUMNS, TERMS].map(|at| {
-            let pair = by_size(OWNERS[at], &self.tilings[at]);
-            let pair = if at == BATCH { by_size([pair[0], C], &self.tilings[at]) } else { pair };
-            if at == bundle && pair[0] != leader {
-                [leader, pair[0]]
-            } else if mode == Mode::Columns && at == TERMS && nearest(&self.tilings[at], tensors[A]) == 1 {
-                // If `B` is contiguous along the terms too, it is packed anyway.
-                [A, B]
-            } else {
-                pair
-            }
-        });
-
-        let columns_are_dense = nearest(&self.tilings[COLUMNS], tensors[B]) == 1;
-        let tilings = &mut self.tilings;
-        let mut run_axes = 0;
-        let mut shape = |at: usize, most: usize, unit: usize| {
-            let tiling = &mut tilings[at];
-            let pair = orders[at].map(|t| tensors[t]);
-            let least = match (at == bundle, mode) {
-                (true, Mode::Columns) => 2 * lanes,
-                (true, _) => lanes,
-                (false, _) => (LINE / size).min(most),
-            };
-            // Two large tensors that disagree share a long box evenly. A batch of large matrices takes no more than it must.
-            let lines = if at == BATCH && mode == Mode::Batch {
-                0
-            } else if mode == Mode::Terms && at == TERMS && step.elements(pair[1]) > BLOCK_BYTES {
-                4
-            } else {
-                1
-            };
-            let leading = shape_box(tiling, pair, lines * LINE, most.max(least), unit, least);
-            if at == bundle {
-                run_axes = leading;
-                // No box at the edge may be shorter than a vector.
-                let (inner, last) = tiling.cuts[..leading].split_at_mut(leading - 1);
-                let (inner, last) = (inner.iter().map(|cut| cut.block).product::<usize>(), &mut last[0]);
-                let short = |length: usize| length > 0 && inner * length < lanes;
-                while last.block < last.extent && (short(last.block) || short(last.extent % last.block)) {
-                    last.block = (last.block + unit.div_ceil(inner)).min(last.extent);
-                }
-            }
-            tiling.volume()
-        };
-        let matrices = m.saturating_mul(k).saturating_add(k.saturating_mul(n)).saturating_add(m.saturating_mul(n));
-        let fitting = NEAR_BYTES / size / matrices;
-        let entries = shape(BATCH, fitting.min(512), if mode == Mode::Batch { lanes } else { 1 });
-        let element = entries * size;
-
-        let block = block_bytes(step, entries, mode) / element;
-        let stacks = self.set.stacks[mode as usize];
-        match mode {
-            Mode::Columns => {
-                let panel = lanes * if stacks.len() == 3 { 6 } else { stacks.len() };
-                // With few rows `B` is read only once, and long runs matter more than long sums.
-                let streams = m <= 8 && columns_are_dense;
-                let deepest = if streams { (NEAR_BYTES / element / n).clamp(16, DEPTH) } else { DEPTH };
-                let depth = shape(TERMS, deepest.min(block.isqrt() * 2), 1);
-                let width = (NEAR_BYTES / element / depth).clamp(panel, 32 * panel);
-                let width = shape(
-                    COLUMNS,
-                    width,
-                    if width > panel { panel } else { panel.min(2 * lanes * (stacks.len() / 2).max(1)) },
-                );
-                let height = ((size.min(8) * NEAR_BYTES / 2 / element).min(block) / depth.max(width)).clamp(24, 192);
-                shape(ROWS, if 2 * m <= 3 * height { m } else { height }, 12);
-            }
-            Mode::Batch => {
-                let depth =
-                    shape(TERMS, (NEAR_BYTES / 4 / element).max(if entries > 2 * lanes { k.min(64) } else { 16 }), 1);
-                let width = shape(COLUMNS, (2 * NEAR_BYTES / element / depth).max(3), 3);
-                shape(ROWS, (2 * NEAR_BYTES / element / depth.max(width)).max(4), 4);
-            }
-            Mode::Terms => {
-                let depth = shape(TERMS, NEAR_BYTES / element / (n.min(4) + 1), lanes);
-                let width = shape(COLUMNS, (NEAR_BYTES / element / depth).max(4), 1);
-                shape(ROWS, (2 * NEAR_BYTES / element / depth.max(width)).clamp(4, 256), 4);
-            }
-        }
-        self.run_axes = self.tilings[bundle].cuts[..run_axes].iter().filter(|cut| cut.block > 1).count();
     }
 
     /// Whether the cache would not keep a box of an input that is read again and again.
@@ -344,8 +234,9 @@ impl Plan {
                     let large = step.elements(access) > NEAR_BYTES / access.dtype.size();
                     let along_terms = leading_run(&shapes[TERMS], access) * access.dtype.size() >= 2 * LINE;
                     // So many rows or vectors of the other input pay for a copy that is merely tidier.
-                    let pays = [16, 96][tensor];
-                    !step.inputs[self.inputs[tensor]].is_plain()
+                    let pays = [5, 96][tensor];
+                    self.shares
+                        || !step.inputs[self.inputs[tensor]].is_plain()
                         || large && reuse > 8 && self.is_scattered(access, &shapes)
                         || large && reuse > pays && !along_terms && volume(&shapes[TERMS]) > 32
                 };
@@ -386,14 +277,22 @@ impl Plan {
         if self.has_lanes(tensor) {
             frame.len = frame.len.max(self.lanes());
         }
+        if self.shares && tensor == B {
+            frame.len = frame.len.next_multiple_of(self.lanes());
+        }
         // An odd number of lines spreads the rows of a large box over the whole cache.
         let line = LINE / self.work.size();
         let rows: usize = order[1..].iter().map(|shape| volume(shape)).product();
         let one_panel = self.mode == Mode::Columns && tensor == B && frame.len <= self.widest * self.lanes();
-        if tensor != C && rows > 16 && frame.len > 2 * line && !one_panel {
+        if tensor != C && rows > 16 && frame.len >= 2 * line + usize::from(!self.shares) && !one_panel {
             frame.len = (frame.len.div_ceil(line) | 1) * line;
         }
         order[1..].iter().fold(frame, |frame, shape| frame.then(shape))
+    }
+
+    /// The axes of a box of the output.
+    pub(super) fn result_shape(shapes: &[Shape; 4]) -> Shape {
+        shapes[..TERMS].iter().flatten().copied().collect()
     }
 
     /// The buffers for each box of `C`.

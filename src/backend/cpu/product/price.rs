@@ -4,13 +4,17 @@ use super::catalogue::cover;
 use super::job::MOST_ACROSS;
 use super::kernel::Mode;
 use super::plan::{A, B, BATCH, C, COLUMNS, NEAR_BYTES, Plan, ROWS, TERMS, accesses, block_bytes, lane_bundle};
-use crate::backend::cpu::cascade;
 use crate::backend::cpu::family::{LINE, Price, Split, traffic};
 use crate::backend::cpu::isa::Isa;
-use crate::backend::cpu::stream::{epilogue_cycles, prologue_cycles};
 use crate::backend::cpu::tiling::{Shape, run_length, volume};
-use crate::backend::cpu::transfer::{same_bits, widest};
+use crate::backend::cpu::transfer::{epilogue_cycles, prologue_cycles, same_bits, widest};
+use crate::backend::cpu::{cascade, outlet};
 use crate::program::{Epilogue, Step};
+
+/// The most bytes in a block that threads share, which should stay in the third cache.
+const SHARED_BYTES: usize = 2 << 20;
+/// The model counts one thread's packing. Threads that share a block do not repeat it, as others do.
+const SHARED_PRICE: f64 = 0.95;
 
 impl Plan {
     /// The cycles for one tile.
@@ -32,6 +36,10 @@ impl Plan {
                 cycles += self.tile_cycles(down.size, across.size, terms) * (down.count * across.count) as f64;
             }
             cycles += 3.0;
+        }
+        // A deep panel that shares its lines with the next one does not fit the first cache.
+        if columns > widest && !(widest * self.set.bytes).is_multiple_of(LINE) && terms * 2 * LINE > NEAR_BYTES {
+            cycles *= 1.05;
         }
         30.0 + cycles * entries as f64
     }
@@ -72,15 +80,28 @@ impl Plan {
         let boxes = counts[BATCH].saturating_mul(counts[ROWS]).saturating_mul(counts[COLUMNS]);
         let result_bytes = boxes.saturating_mul(sizes[C]);
         let reading = step.bytes() / 8.0;
-        self.split = Split::new(counts[TERMS], boxes.div_ceil(4), result_bytes, compute + reading);
+        let cycles = if self.shares { 0.0 } else { compute + reading };
+        self.split = Split::new(counts[TERMS], boxes.div_ceil(4), result_bytes, cycles);
         self.packed[C] |= self.split.parts > 1 || cascade::levels(counts[TERMS]) > 1;
 
         let block = block_bytes(step, self.tilings[BATCH].volume(), self.mode);
         let even = |count: usize, most: usize| count.div_ceil(count.div_ceil(most.max(1)));
         let keeps_sums = self.packed[C] && counts[TERMS] > 1;
-        let across = even(counts[COLUMNS], (block / sizes[B]).min(MOST_ACROSS));
-        let across = if keeps_sums { even(counts[COLUMNS], across.min(block / sizes[C])) } else { across };
-        let down = if keeps_sums { even(counts[ROWS], 2 * block / (across * sizes[C])) } else { counts[ROWS] };
+        let [across, down] = if self.shares {
+            let block = SHARED_BYTES.min(step.bytes() as usize / 6);
+            // A block of sums is about square.
+            let widest = if keeps_sums {
+                (block / self.work.size()).isqrt() / self.tilings[COLUMNS].volume()
+            } else {
+                usize::MAX
+            };
+            let across = even(counts[COLUMNS], widest.min(block / sizes[B]));
+            [across, if keeps_sums { even(counts[ROWS], block / (across * sizes[C])) } else { counts[ROWS] }]
+        } else {
+            let across = even(counts[COLUMNS], (block / sizes[B]).min(MOST_ACROSS));
+            let across = if keeps_sums { even(counts[COLUMNS], across.min(block / sizes[C])) } else { across };
+            [across, if keeps_sums { even(counts[ROWS], 2 * block / (across * sizes[C])) } else { counts[ROWS] }]
+        };
         self.blocks = [across, down];
 
         let converted = [A, B, C].into_iter().filter(|&tensor| self.converts(step, tensor));
@@ -120,7 +141,17 @@ impl Plan {
         compute += 30.0 * boxes as f64 * counts[TERMS] as f64;
 
         self.box_cycles = (compute / full.iter().product::<f64>()) as usize;
-        let sums = if keeps_sums { across * down * self.levels() } else { 1 };
+        if counts[TERMS] == 1 && !self.shares {
+            self.outlet = outlet::buffer_bytes(step, &Plan::result_shape(&shapes), self.box_cycles as f64).unwrap_or(0);
+        }
+        let sums = if keeps_sums { across * down * self.levels() } else { 1 } * self.pitches[C];
+        let held = across * self.pitches[B];
+        let (own, shared) = match (self.shares, self.split.parts) {
+            (true, _) if keeps_sums => (0, 2 * held + sums),
+            (true, _) => (sums, 2 * held),
+            (false, 1) => (held + sums, 0),
+            (false, parts) => (held + sums, parts * result_bytes),
+        };
         let packs = self.packed.contains(&true);
         self.price = Price {
             family: match self.mode {
@@ -130,10 +161,10 @@ impl Plan {
                 Mode::Terms => "dot",
             },
             // Memory and arithmetic overlap in part.
-            cycles: compute.max(memory) + 0.6 * compute.min(memory),
-            scratch: self.pitches[A] + across * self.pitches[B] + sums * self.pitches[C] + 3 * spare,
-            shared: if self.split.parts > 1 { self.split.parts * result_bytes } else { 0 },
-            tasks: boxes.saturating_mul(self.split.parts),
+            cycles: (compute.max(memory) + 0.6 * compute.min(memory)) * if self.shares { SHARED_PRICE } else { 1.0 },
+            scratch: 3 * spare + self.outlet + self.pitches[A] + own,
+            shared,
+            tasks: if self.shares { down.saturating_mul(across) } else { boxes.saturating_mul(self.split.parts) },
             bytes: step.bytes(),
         };
         self

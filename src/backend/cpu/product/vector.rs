@@ -26,6 +26,12 @@ pub(super) trait Vector: Copy {
     /// The sum of all pairs.
     unsafe fn sum_pairs(self) -> [Self::Real; 2];
 
+    /// Makes the compiler finish the value here. Else it starts on later rows first, and runs out of registers.
+    #[inline(always)]
+    unsafe fn settled(self) -> Self {
+        self
+    }
+
     #[inline(always)]
     unsafe fn load(from: *const u8) -> Self {
         // SAFETY: as the caller vouches.
@@ -131,7 +137,7 @@ impl<T: Lane, const N: usize> Vector for Portable<T, N> {
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! vector {
     ($register:ty, $real:ty, |$x:ident, $y:ident, $z:ident| splat: $splat:ident, add: $add:ident, mul_add: $mul_add:expr,
-        and: $and:expr, swap: $swap:expr, split: $split:expr, sum: $sum:expr) => {
+        and: $and:expr, swap: $swap:expr, split: $split:expr, sum: $sum:expr $(, settle: $settle:ident)?) => {
         #[allow(unused_unsafe, reason = "which intrinsics are safe depends on the target's baseline")]
         impl Vector for $register {
             type Real = $real;
@@ -181,6 +187,21 @@ macro_rules! vector {
                 // SAFETY: the caller has the instruction set.
                 unsafe { $sum }
             }
+            $(
+                #[cfg(not(miri))]
+                #[inline(always)]
+                unsafe fn settled(self) -> Self {
+                    #[inline]
+                    #[target_feature(enable = "avx")]
+                    fn settle(mut value: $register) -> $register {
+                        // SAFETY: there is no instruction.
+                        unsafe { std::arch::asm!("/* {} */", inout($settle) value, options(nostack, preserves_flags)) };
+                        value
+                    }
+                    // SAFETY: the caller has the instruction set.
+                    unsafe { settle(self) }
+                }
+            )?
         }
     };
 }
@@ -191,23 +212,31 @@ mod x86 {
 
     use super::Vector;
 
+    vector!(__m128, f32, |x, y, z| splat: _mm_set1_ps, add: _mm_add_ps,
+    mul_add: _mm_fmadd_ps(x, y, z),
+    and: _mm_and_ps(x, y),
+    swap: _mm_permute_ps::<0xB1>(x),
+    split: [_mm_moveldup_ps(x), _mm_movehdup_ps(x)],
+    sum: {
+        let pair = _mm_add_ps(x, _mm_movehl_ps(x, x));
+        [_mm_cvtss_f32(pair), _mm_cvtss_f32(_mm_movehdup_ps(pair))]
+    });
+
     vector!(__m256, f32, |x, y, z| splat: _mm256_set1_ps, add: _mm256_add_ps,
     mul_add: _mm256_fmadd_ps(x, y, z),
     and: _mm256_and_ps(x, y),
     swap: _mm256_permute_ps::<0xB1>(x),
     split: [_mm256_moveldup_ps(x), _mm256_movehdup_ps(x)],
-    sum: {
-        let half = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
-        let pair = _mm_add_ps(half, _mm_movehl_ps(half, half));
-        [_mm_cvtss_f32(pair), _mm_cvtss_f32(_mm_movehdup_ps(pair))]
-    });
+    sum: _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x)).sum_pairs(),
+    settle: ymm_reg);
 
     vector!(__m256d, f64, |x, y, z| splat: _mm256_set1_pd, add: _mm256_add_pd,
         mul_add: _mm256_fmadd_pd(x, y, z),
         and: _mm256_and_pd(x, y),
         swap: _mm256_permute_pd::<0x5>(x),
         split: [_mm256_movedup_pd(x), _mm256_permute_pd::<0xF>(x)],
-        sum: bytemuck::cast(_mm_add_pd(_mm256_castpd256_pd128(x), _mm256_extractf128_pd::<1>(x))));
+        sum: bytemuck::cast(_mm_add_pd(_mm256_castpd256_pd128(x), _mm256_extractf128_pd::<1>(x))),
+        settle: ymm_reg);
 
     vector!(__m512, f32, |x, y, z| splat: _mm512_set1_ps, add: _mm512_add_ps,
         mul_add: _mm512_fmadd_ps(x, y, z),

@@ -7,11 +7,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::family;
 use super::isa::Isa;
 use super::threads::Threads;
 use super::transfer::{Frame, Loader, widest};
 use crate::backend::stop::Stop;
-use crate::backend::{Binding, Executable, Memory};
+use crate::backend::{Binding, Executable};
 use crate::error::{Error, Result};
 use crate::program::{Access, Rows, Step, Task};
 use crate::types::{DType, Scalar};
@@ -133,8 +134,7 @@ impl Executable for Run {
     unsafe fn run(&self, arguments: &[Binding<'_>], _: &[Scalar]) -> Result<()> {
         let mut origins = Origins([std::ptr::null_mut(); 3]);
         for ((origin, argument), size) in origins.0.iter_mut().zip(arguments).zip(&self.sizes) {
-            let Memory::Host(start) = argument.memory else { unreachable!("arguments are on this device") };
-            *origin = start.wrapping_add(argument.offset * size);
+            *origin = family::origin(argument, *size);
         }
         let (bands, next) = (self.work.bands(), AtomicUsize::new(0));
         let (count, elements) = (bands.count(), bands.step.outputs() * bands.step.terms());

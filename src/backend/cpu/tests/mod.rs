@@ -1,5 +1,6 @@
 //! Runs hand-built steps with every instruction set and every family against a plain loop.
 
+mod large;
 mod promises;
 
 use fastrand::Rng;
@@ -253,7 +254,7 @@ fn more_memory_than_the_machine_has_is_an_error() {
     }
 }
 
-/// The output's bytes after each task of `job` has run in turn, with guard bytes behind the scratch memory.
+/// The output's bytes after each task of `job` has run, always the last that may, with guards behind the scratch memory.
 fn run_job(job: &dyn family::Job, price: family::Price, step: &Step, arguments: &[(Vec<u8>, usize)]) -> Vec<u8> {
     const GUARD: usize = 256;
     let device = cpu(Isa::Portable, 1);
@@ -277,7 +278,11 @@ fn run_job(job: &dyn family::Job, price: family::Price, step: &Step, arguments: 
         // These bytes are NaN in every float, so padding that reached a result would show.
         call.shared.write_bytes(0xff, price.shared + price.scratch + GUARD);
         let scratch = call.shared.add(price.shared);
-        (0..job.tasks()).rev().for_each(|task| job.run(&call, task, scratch, &Default::default()));
+        let mut waiting: Vec<_> = (0..job.tasks()).collect();
+        while let Some(at) = waiting.iter().rposition(|&task| job.waits_for(task).unwrap_or(0) <= waiting[0]) {
+            job.run(&call, waiting.remove(at), scratch, &Default::default());
+        }
+        assert!(waiting.is_empty());
         if price.shared > 0 {
             job.finish(&call, scratch);
         }

@@ -63,6 +63,7 @@ fn any_number_of_threads_gives_the_same_bits_and_the_same_price() {
     ];
     for step in [
         product(DType::F32, &[150, 130, 700], 2, &[&[700, 0, 1], &[0, 1, 130], &[130, 1, 0]]),
+        product(DType::F32, &[500, 600, 900], 2, &[&[900, 0, 1], &[0, 1, 600], &[600, 1, 0]]),
         product(DType::F32, &[5, 6, 100_000], 2, &[&[1, 0, 5], &[0, 1, 6], &[6, 1, 0]]),
         product(DType::F32, &[600_000], 0, &[&[1], &[1], &[0]]),
         product(DType::F32, &[6, 100_000], 1, &[&[1, 6], &[1, 0]]),
@@ -126,6 +127,7 @@ fn the_workspace_shrinks_with_a_product_but_does_not_grow_with_it() {
             Group::single(product(DType::F64, &[n; 3], 2, &[&[1, 0, stride], &[0, stride, 1], &[stride, 1, 0]]))
         };
         assert!(cpu(isa, 1).estimate(&square(24)).unwrap().workspace < 16 << 10);
-        assert!(Choice::new(isa, &square(1 << 15)).unwrap().price().scratch < 2 << 20);
+        let price = Choice::new(isa, &square(1 << 15)).unwrap().price();
+        assert!(price.scratch < 2 << 20 && price.shared < 10 << 20, "{price:?}");
     }
 }

@@ -1,0 +1,123 @@
+//! The tables and the kernel calls for one box.
+
+use super::catalogue::cover;
+use super::kernel::{self, Index, Mode, Operands, Region, Tables, UNROLLED};
+use super::plan::{A, B, C, NEAR_BYTES, Plan, accesses, lane_bundle};
+use crate::backend::cpu::tiling::Shape;
+use crate::program::Step;
+use crate::types::DType;
+
+/// The kernel calls for one variant of a box.
+pub(super) struct Recipe {
+    tables: Tables,
+    regions: Vec<Region>,
+}
+
+impl Recipe {
+    #[inline]
+    pub unsafe fn run(&self, operands: &Operands<'_, '_>) {
+        for region in &self.regions {
+            // SAFETY: the caller vouches for the operands, and the region was made for these tables.
+            unsafe { (region.kernel)(&self.tables, region, operands) }
+        }
+    }
+}
+
+/// The offsets of each element of a box, given each axis's strides in bytes.
+fn indices(shape: &Shape, strides: impl Fn(usize) -> [isize; 3]) -> Vec<Index> {
+    let mut indices = vec![Index::default()];
+    for &(axis, extent) in shape {
+        let [a, b, c] = strides(axis);
+        indices.reserve(indices.len() * (extent - 1));
+        for at in 0..indices.len() * (extent - 1) {
+            let last = indices[at];
+            indices.push(Index { a: last.a + a, b: last.b + b, c: last.c + c, repeated: 0 });
+        }
+    }
+    indices
+}
+
+impl Plan {
+    /// Whether the kernel, and not the loader, conjugates an input.
+    pub(super) fn kernel_conjugates(&self, step: &Step, tensor: usize) -> bool {
+        let input = &step.inputs[self.inputs[tensor]];
+        input.conjugate && input.is_plain() && self.work.is_complex()
+    }
+
+    pub(super) fn recipe(&self, step: &Step, shapes: &[Shape; 4]) -> Recipe {
+        let (tensors, size) = (accesses(step, self.inputs), self.work.size());
+        let frames = [A, B, C].map(|tensor| self.packed[tensor].then(|| self.frame(tensor, shapes)));
+        let stride = |tensor: usize, axis: usize| match &frames[tensor] {
+            Some(frame) => frame.axes.iter().find(|own| own.0 == axis).map_or(0, |own| own.2 as isize),
+            None => tensors[tensor].strides[axis],
+        };
+        let mut tables =
+            shapes.each_ref().map(|shape| indices(shape, |axis| [A, B, C].map(|t| stride(t, axis) * size as isize)));
+        let (run, lanes, bundle) = (self.run(step, shapes), self.lanes(), lane_bundle(self.mode));
+        let vectors = tables[bundle].chunks(run).flat_map(|elements| {
+            (0..run).step_by(lanes).map(move |start| {
+                let shifted = start.min(run.saturating_sub(lanes));
+                Index { repeated: (start - shifted) * size, ..elements[shifted] }
+            })
+        });
+        tables[bundle] = vectors.collect();
+        let [batch, rows, columns, terms] = tables;
+        let select = |tail: bool| terms.iter().filter(|t| (t.repeated > 0) == tail).map(|t| [t.a, t.b]).collect();
+        let conjugated = [A, B].map(|tensor| self.kernel_conjugates(step, tensor));
+        let signs = match self.work {
+            DType::C64 => kernel::signs::<f32>(conjugated),
+            DType::C128 => kernel::signs::<f64>(conjugated),
+            _ => Vec::new(),
+        };
+
+        // Where `B`'s box is too large for the first cache, all rows use one panel of it before the next is read.
+        let by_panel = terms.len() * columns.len() * self.set.bytes > NEAR_BYTES && batch.len() == 1;
+        let pitch = terms.get(1).map_or(0, |term| term.b);
+        let is_even = self.mode == Mode::Columns
+            && terms.len() >= 2 * UNROLLED
+            && (0..).zip(&terms).all(|(at, term)| (term.a, term.b) == (at * size as isize, at * pitch));
+        let tallest = self.set.stacks[self.mode as usize][self.widest.min(columns.len()) - 1][0].0;
+        // The box of `B` that comes next lies behind this one. Each tile asks for its share of it.
+        let (mut stream, tiles) = (self.pitches[B], rows.len().div_ceil(tallest) * columns.len().div_ceil(self.widest));
+        let stream_step =
+            if self.shares { self.pitches[B].div_ceil(tiles * terms.len().div_ceil(UNROLLED)) } else { 0 };
+        let (mut regions, mut left) = (Vec::new(), 0);
+        for across in self.set.column_bands(self.mode, self.widest, columns.len()) {
+            let (width, count) = if by_panel { (across.size, across.count) } else { (across.size * across.count, 1) };
+            for _ in 0..count {
+                let mut top = 0;
+                for down in cover(rows.len(), across.with.iter().copied()) {
+                    let bottom = top + down.size * down.count;
+                    let side_by_side = |tile: &[Index]| {
+                        tile[..tile.len() - 1].windows(2).all(|pair| pair[1].b - pair[0].b == self.set.bytes as isize)
+                    };
+                    let is_even = is_even && columns[left..left + width].chunks(across.size).all(side_by_side);
+                    let even = self.set.even.iter().find(|even| is_even && even.0 == [down.size, across.size]);
+                    regions.push(Region {
+                        kernel: even.map_or(down.with, |even| even.1),
+                        stream: if self.shares { stream } else { 0 },
+                        cycles: self.tile_cycles(down.size, across.size, terms.len()) as usize,
+                        rows: top..bottom,
+                        columns: left..left + width,
+                    });
+                    stream += down.count * (width / across.size) * (terms.len() / UNROLLED) * stream_step;
+                    top = bottom;
+                }
+                left += width;
+            }
+        }
+
+        let tables = Tables {
+            batch,
+            rows,
+            columns,
+            terms: select(false),
+            tails: select(true),
+            repeated: terms.iter().map(|term| term.repeated).max().unwrap_or(0),
+            signs,
+            pitch,
+            stream_step,
+        };
+        Recipe { tables, regions }
+    }
+}

@@ -1,0 +1,147 @@
+//! Walks the boxes of a large product, whose threads share the packed columns.
+//!
+//! A *round* takes one box of the batch, one block of the output and one box of terms. Its boxes of `B` are packed once,
+//! into memory that is expected to stay in the third cache. Each box of `A` is then packed into the second cache by the
+//! thread that takes it, and meets them all. So tasks can be small, and threads of unequal speed end together.
+//!
+//! There is no barrier. Two buffers take turns, and the next round's is filled in the middle of this round's tasks.
+
+use super::job::{Product, Spot, Visit};
+use super::plan::{A, B, BATCH, C, COLUMNS, Plan, ROWS, TERMS};
+use crate::backend::cpu::ahead::Ahead;
+use crate::backend::cpu::family::{Call, Job, share};
+
+pub(super) struct Shared {
+    product: Product,
+    /// The boxes in a block: of columns, and of rows. The last blocks may have fewer.
+    across: usize,
+    down: usize,
+    rounds: usize,
+    /// The bytes of a packed box of `B`.
+    pitch: usize,
+    /// The parts into which a block's columns are cut for packing, and for multiplying.
+    packers: usize,
+    groups: usize,
+    /// The tasks of a round that multiply: one for each box of rows and group of columns.
+    multipliers: usize,
+    is_alone: bool,
+}
+
+enum Task {
+    Pack { round: usize, part: usize },
+    Multiply { round: usize, part: usize },
+}
+
+impl Shared {
+    pub fn new(plan: &Plan, product: Product, workers: usize) -> Shared {
+        let [entries, rows, columns, terms] = product.grids.each_ref().map(|grid| grid.count);
+        let ([across, down], is_alone) = (plan.blocks, workers == 1);
+        let counts = [columns.div_ceil(across), rows.div_ceil(down), terms];
+        let rounds = counts.into_iter().fold(entries, usize::saturating_mul);
+        // Each further group packs `A` once more.
+        let wanted = if is_alone { 1 } else { workers * (16 / rounds).max(3) };
+        let groups = wanted.div_ceil(down).min(across);
+        let packers = if is_alone { 1 } else { across.min(2 * workers) };
+        let (pitch, multipliers) = (plan.pitches[B], down * groups);
+        Shared { product, across, down, rounds, pitch, packers, groups, multipliers, is_alone }
+    }
+
+    /// The first task that multiplies in `round`.
+    fn start(&self, round: usize) -> usize {
+        round.saturating_mul(self.packers + self.multipliers).saturating_add(self.packers)
+    }
+
+    fn task(&self, task: usize) -> Task {
+        let Some(task) = task.checked_sub(self.packers) else { return Task::Pack { round: 0, part: task } };
+        let (period, half) = (self.packers + self.multipliers, self.multipliers / 2);
+        match (task / period, task % period) {
+            (round, part) if part < half => Task::Multiply { round, part },
+            (round, at) if at < half + self.packers => Task::Pack { round: round + 1, part: at - half },
+            (round, at) => Task::Multiply { round, part: at - self.packers },
+        }
+    }
+
+    /// A round's box of the batch and the terms, and the first row and column of its block.
+    fn locate(&self, round: usize) -> (Spot, [usize; 2]) {
+        let [_, rows, columns, terms] = self.product.grids.each_ref().map(|grid| grid.count);
+        let (block, rows, columns) = (round / terms, rows.div_ceil(self.down), columns.div_ceil(self.across));
+        let entry = self.product.locate(BATCH, block / columns / rows, Spot::default());
+        let corner = [block / columns % rows * self.down, block % columns * self.across];
+        (self.product.locate(TERMS, round % terms, entry), corner)
+    }
+
+    /// One of `parts` parts of the block of columns that starts at `left`, counted from there. Every block is cut
+    /// alike, so that each buffer of sums belongs to the same task of every round.
+    fn columns(&self, left: usize, part: usize, parts: usize) -> std::ops::Range<usize> {
+        let part = share(self.across, part, parts);
+        part.start..part.end.min(self.product.grids[COLUMNS].count - left)
+    }
+
+    /// The shared memory holds two blocks of `B`, and then the sums if they outlast a round.
+    fn buffer(&self, call: &Call<'_>, block: usize, column: usize) -> *mut u8 {
+        call.shared.wrapping_add((block * self.across + column) * self.pitch)
+    }
+
+    unsafe fn pack(&self, call: &Call<'_>, round: usize, part: usize, scratch: *mut u8) {
+        let (origin, [_, left]) = self.locate(round);
+        for at in self.columns(left, part, self.packers) {
+            let spot = self.product.locate(COLUMNS, left + at, origin);
+            // SAFETY: the grids give a box of `B`, and the round that last read this buffer is over.
+            unsafe { self.product.pack(call, B, &spot, [self.buffer(call, round % 2, at), scratch]) }
+        }
+    }
+
+    unsafe fn multiply(&self, call: &Call<'_>, round: usize, part: usize, scratch: *mut u8) {
+        let (product, ahead, (origin, [top, left])) = (&self.product, &Ahead::default(), self.locate(round));
+        let (down, columns) = (part / self.groups, self.columns(left, part % self.groups, self.groups));
+        if top + down >= product.grids[ROWS].count || columns.is_empty() {
+            return;
+        }
+        let (row, buffers) = (product.locate(ROWS, top + down, origin), product.buffers(scratch));
+        let (mut visit, terms) = (Visit::default(), product.grids[TERMS].count);
+        (visit.done, visit.terms) = (round % terms, terms);
+        let sums = if terms > 1 { self.buffer(call, 2, 0) } else { buffers[C] };
+        // SAFETY: the grids give boxes of the tensors. This round's `B` is packed, and the round before is done with
+        // this part of the output and of the sums.
+        unsafe {
+            let a = product.load(call, A, &row, [buffers[A], scratch], ahead);
+            for at in columns {
+                visit.spot = product.locate(COLUMNS, left + at, row);
+                let (b, c) = (self.buffer(call, round % 2, at), product.sums_at(sums, down * self.across + at));
+                product.multiply(call, &visit, ([a, b], c), scratch, ahead);
+            }
+        }
+    }
+}
+
+impl Job for Shared {
+    fn tasks(&self) -> usize {
+        if self.is_alone { 1 } else { self.start(self.rounds) }
+    }
+
+    fn waits_for(&self, task: usize) -> Option<usize> {
+        Some(match self.task(task) {
+            Task::Pack { round: 0 | 1, .. } => 0,
+            Task::Pack { round, .. } => self.start(round - 1),
+            Task::Multiply { round: 0, .. } => self.packers,
+            Task::Multiply { round, .. } => {
+                let packed = self.start(round - 1) + self.multipliers / 2 + self.packers;
+                packed.max(task + 1 - self.packers - self.multipliers)
+            }
+        })
+    }
+
+    unsafe fn run<'a>(&'a self, call: &Call<'_>, task: usize, scratch: *mut u8, _: &Ahead<'a>) {
+        let tasks = if self.is_alone { 0..self.start(self.rounds) } else { task..task + 1 };
+        for task in tasks.take_while(|_| !call.stop.is_set()) {
+            // SAFETY: as the caller vouches.
+            unsafe {
+                match self.task(task) {
+                    Task::Pack { round, .. } if round == self.rounds => {}
+                    Task::Pack { round, part } => self.pack(call, round, part, scratch),
+                    Task::Multiply { round, part } => self.multiply(call, round, part, scratch),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The ways that only large steps take: shared blocks, and results that leave through an outlet.
+
+use super::*;
+
+/// A product `out[b, i, j] = Σ a[b, i, k] · x[b, k, j]` with two axes in each of `i`, `j` and `k`, in random layouts.
+fn large_product(rng: &mut Rng, dtype: DType) -> Step {
+    let extents = [rng.usize(1..3), 7, rng.usize(19..40), 9, rng.usize(25..60), 5, rng.usize(52..170)];
+    let strides = [[3, 4], [1, 2], [5, 6]].map(|lacks| random_strides(rng, &extents, |axis| !lacks.contains(&axis)));
+    let mut step = product(dtype, &extents, 5, &strides.each_ref().map(|strides| &strides[..]));
+    step.inputs[1].conjugate = dtype.is_complex();
+    if rng.u8(..3) == 0 {
+        step.epilogue.addend = Some(Input { scale: Some(1), ..plain(step.output.clone()) });
+    }
+    step.canonical(0)
+}
+
+#[test]
+fn products_that_share_a_block_match_the_reduce_family() {
+    let (devices, mut shared) = ([cpu(Isa::best(), 2), cpu(Isa::best(), 4)], 0);
+    for (seed, dtype) in (0..6).zip([DType::F32, DType::F64, DType::C64, DType::BF16, DType::I32, DType::F64]) {
+        let rng = &mut Rng::with_seed(seed);
+        let step = large_product(rng, dtype);
+        let accesses = step.inputs.iter().map(|input| &input.access).chain([&step.output]);
+        let data = accesses.map(|access| Data::new(rng, &step.extents, access));
+        let arguments: Vec<_> = data.map(|data| (data.bytes(), data.origin)).collect();
+        let reduce = stream::Plan::new(Isa::best(), &step);
+        let want = run_job(&*reduce.compile(Isa::best(), &step, 1), reduce.price, &step, &arguments);
+        product::Plan::candidates(Isa::best(), &step, &mut |plan| {
+            let job = plan.compile(Isa::best(), &step, rng.usize(1..9));
+            if job.waits_for(0).is_some() {
+                shared += 1;
+                assert!(run_job(&*job, plan.price, &step, &arguments) == want, "seed {seed}: {step:?}");
+            }
+        });
+        for device in &devices {
+            assert!(normalised(dtype, run(device, &Group::single(step.clone()), &arguments)) == want, "seed {seed}");
+        }
+    }
+    assert!(shared >= 6, "{shared}");
+}
+
+#[test]
+fn a_task_starts_only_after_those_that_it_waits_for() {
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+    let (threads, runs) = (Threads::Own(Crew::new(4)), [const { AtomicUsize::new(0) }; 2000]);
+    let (waits_for, early) = (|task: usize| task.saturating_sub(task % 5), AtomicUsize::new(0));
+    schedule::in_order(&threads, 4, runs.len(), waits_for, |_, task| {
+        early.fetch_add(runs[..waits_for(task)].iter().filter(|runs| runs.load(SeqCst) == 0).count(), SeqCst);
+        runs[task].fetch_add(1, SeqCst);
+    });
+    schedule::by_ranges(&threads, 3, runs.len(), |_, task| _ = runs[task].fetch_add(1, SeqCst));
+    assert_eq!(early.into_inner(), 0);
+    assert!(runs.iter().all(|runs| runs.load(SeqCst) == 2));
+}
+
+#[test]
+fn large_results_match_a_plain_loop() {
+    let device = cpu(Isa::best(), 3);
+    let mut scaled = product(DType::F64, &[4099, 263, 2], 2, &[&[2, 0, 1], &[0, 1, 263], &[263, 1, 0]]);
+    scaled.epilogue.alpha = Some(0);
+    for step in [
+        product(DType::F64, &[1031, 1033], 2, &[&[1, 1031], &[1035, 1]]),
+        product(DType::C128, &[53, 200, 51], 3, &[&[1, 53, 10_600], &[10_200, 51, 1]]),
+        product(DType::F64, &[1201, 23, 39], 3, &[&[23, 1, 0], &[39, 0, 1], &[897, 39, 1]]),
+        scaled,
+    ] {
+        assert_eq!(outlet::suits(&step), cfg!(target_arch = "x86_64"));
+        let (arguments, want) = expectation(&mut Rng::with_seed(0), &step);
+        assert!(
+            normalised(step.output.dtype, run(&device, &Group::single(step.clone()), &arguments)) == want,
+            "{step:?}"
+        );
+    }
+}
