@@ -102,15 +102,15 @@ impl Plan {
                 (true, _) => lanes,
                 (false, _) => (LINE / size).min(most),
             };
-            // Two large tensors that disagree share a long box evenly. A batch of large matrices takes no more than it must.
-            let lines = if at == BATCH && mode == Mode::Batch {
-                0
-            } else if disagree && at == TERMS {
-                16
-            } else {
-                1
+            let second_bytes = match at {
+                // A batch of large matrices takes no more than it must.
+                BATCH if mode == Mode::Batch => 0,
+                // Two large tensors that disagree share a long box evenly.
+                TERMS if disagree => 16 * LINE,
+                // A shared `B` is packed once, and may waste half of each line to keep the box of `A` small.
+                TERMS if shares => LINE / 2,
+                _ => LINE,
             };
-            let second_bytes = if shares && at == TERMS { LINE / 2 } else { lines * LINE };
             let leading = shape_box(tiling, pair, second_bytes, most.max(least), unit, least);
             if at == bundle {
                 run_axes = leading;
@@ -175,19 +175,14 @@ impl Plan {
                 shape(ROWS, (2 * NEAR_BYTES / element / depth.max(width)).max(4), 4);
             }
             Mode::Terms => {
-                let depth = shape(
-                    TERMS,
-                    if disagree {
-                        4
-                    } else if n == 1 && streams_terms {
-                        2
-                    } else {
-                        1
-                    } * NEAR_BYTES
-                        / element
-                        / (n.min(4) + 1),
-                    lanes,
-                );
+                // What is read once need not fit the first cache, and comes faster in long runs.
+                let room = match (m, n) {
+                    _ if disagree => 4 * NEAR_BYTES,
+                    (1, 1) if streams_terms => 4 * NEAR_BYTES,
+                    (_, 1) if streams_terms => 2 * NEAR_BYTES,
+                    _ => NEAR_BYTES,
+                };
+                let depth = shape(TERMS, room / element / (n.min(4) + 1), lanes);
                 let width = shape(COLUMNS, (NEAR_BYTES / element / depth).max(4), 1);
                 shape(ROWS, (2 * NEAR_BYTES / element / depth.max(width)).clamp(4, 256), 4);
             }

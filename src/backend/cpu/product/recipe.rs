@@ -3,6 +3,7 @@
 use super::catalogue::cover;
 use super::kernel::{self, Index, Mode, Operands, Region, Tables, UNROLLED};
 use super::plan::{A, B, C, NEAR_BYTES, Plan, accesses, lane_bundle};
+use crate::backend::cpu::family::LINE;
 use crate::backend::cpu::tiling::Shape;
 use crate::program::Step;
 use crate::types::DType;
@@ -37,6 +38,12 @@ fn indices(shape: &Shape, strides: impl Fn(usize) -> [isize; 3]) -> Vec<Index> {
     indices
 }
 
+/// Takes turns between four parts of `terms`, `line` at a time. Memory serves several streams faster than one.
+fn interleaved(terms: &[Index], line: usize) -> Vec<Index> {
+    let (lines, each) = (terms.chunks(line), terms.len().div_ceil(4 * line));
+    (0..each).flat_map(|at| lines.clone().skip(at).step_by(each)).flatten().copied().collect()
+}
+
 impl Plan {
     /// Whether the kernel, and not the loader, conjugates an input.
     pub(super) fn kernel_conjugates(&self, step: &Step, tensor: usize) -> bool {
@@ -61,7 +68,10 @@ impl Plan {
             })
         });
         tables[bundle] = vectors.collect();
-        let [batch, rows, columns, terms] = tables;
+        let [batch, rows, columns, mut terms] = tables;
+        if self.mode == Mode::Terms && rows.len() * columns.len() == 1 && terms.len() * self.set.bytes >= 16 << 10 {
+            terms = interleaved(&terms, LINE / self.set.bytes);
+        }
         let select = |tail: bool| terms.iter().filter(|t| (t.repeated > 0) == tail).map(|t| [t.a, t.b]).collect();
         let conjugated = [A, B].map(|tensor| self.kernel_conjugates(step, tensor));
         let signs = match self.work {

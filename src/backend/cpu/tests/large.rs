@@ -54,6 +54,17 @@ fn a_task_starts_only_after_those_that_it_waits_for() {
 }
 
 #[test]
+fn a_long_dot_product_takes_each_term_once() {
+    for (dtype, length) in [(DType::F32, 300_007), (DType::C128, 229_501)] {
+        let step = product(dtype, &[length], 0, &[&[1], &[1], &[0]]);
+        let (arguments, want) = expectation(&mut Rng::with_seed(0), &step);
+        for isa in Isa::available() {
+            assert!(normalised(dtype, run(&cpu(isa, 2), &Group::single(step.clone()), &arguments)) == want, "{isa:?}");
+        }
+    }
+}
+
+#[test]
 fn large_results_match_a_plain_loop() {
     let device = cpu(Isa::best(), 3);
     let mut scaled = product(DType::F64, &[4099, 263, 2], 2, &[&[2, 0, 1], &[0, 1, 263], &[263, 1, 0]]);
