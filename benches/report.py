@@ -48,18 +48,20 @@ class Run:
         return rows
 
 
+# A seed that no tuning has seen. Take a new one for each publication.
+JITTER = 30011
 RUNS = {
     "cuda": [
         Run("apps", "torch,jax"),
         *(Run("tccg", "torch,jax", dtype) for dtype in ("bf16", "f32", "f64")),
-        Run("apps", "torch,jax", jitter=8191),
+        Run("apps", "torch,jax", jitter=JITTER),
     ],
     "wgpu": [Run("apps", "torch", "f32")],
     "cpu": [
         Run("apps-small", "numpy"),
         *(Run("tccg-small", "numpy,tblis", dtype) for dtype in ("f32", "f64")),
-        Run("apps-small", "numpy", jitter=8191),
-        *(Run("tccg-small", "numpy,tblis", dtype, 8191) for dtype in ("f32", "f64")),
+        Run("apps-small", "numpy", jitter=JITTER),
+        *(Run("tccg-small", "numpy,tblis", dtype, JITTER) for dtype in ("f32", "f64")),
     ],
 }
 

@@ -139,7 +139,11 @@ fn measure<'a>(case: &'a Case, args: &Args, device: &Device) -> Outcome<Row<'a>>
 
     let draw = |(index, desc): (usize, &TensorDesc)| normals.tensor(index, desc.shape());
     let on_host: Vec<Tensor> = descs.iter().enumerate().map(draw).collect::<Outcome<_>>()?;
-    let on_device: Vec<Tensor> = on_host.iter().map(|operand| operand.to(device)).collect::<Result<_, _>>()?;
+    // On the CPU too, operands lie in memory that einfold allocated: on huge pages, as NumPy's own do.
+    let place = |operand: &Tensor| {
+        if device.is_cpu() { einfold::contract("...", &[&operand.to(device)?]) } else { operand.to(device) }
+    };
+    let on_device: Vec<Tensor> = on_host.iter().map(place).collect::<Result<_, _>>()?;
     let (seconds, result) = median_seconds(&plan, &on_device.iter().map(|x| x as &dyn Operand).collect::<Vec<_>>())?;
     let error = check::worst_error(&case.expr, &on_host, &normals, &result, precision)?;
     let bytes = descs.iter().chain([&result.desc()]).map(|desc| desc.len() * dtype.size()).sum();
