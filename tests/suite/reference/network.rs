@@ -162,12 +162,14 @@ impl Network {
         self.transpose(dice, 1);
     }
 
-    /// Halves the largest extent until the terms and each tensor are few enough.
+    /// Halves the largest extent until the terms, those of one element, and each tensor are few enough.
     fn shrink(&mut self, work: usize) {
         let all: Vec<usize> = (0..self.extents.len()).collect();
         let elements = work.min(work.isqrt() * 64);
         let tensors = self.terms.iter().chain([&self.output]).map(|term| (term, elements));
-        for (labels, most) in tensors.chain([(&all, work)]) {
+        // The oracle sums each element that it samples term by term.
+        let summed: Vec<usize> = all.iter().copied().filter(|label| !self.output.contains(label)).collect();
+        for (labels, most) in tensors.chain([(&all, work), (&summed, (1 << 20) / self.terms.len().max(1))]) {
             while labels.iter().map(|&label| self.extents[label].max(1) as f64).product::<f64>() > most as f64 {
                 let largest = labels.iter().copied().max_by_key(|&label| self.extents[label]).unwrap();
                 self.extents[largest] = self.extents[largest].div_ceil(2);

@@ -7,9 +7,8 @@ use num_complex::Complex64;
 
 use super::{Array, Value};
 
-/// Past this many terms in all, only a sample of a result is compared.
-const MOST_TERMS: usize = 1 << 19;
-const FEWEST_SAMPLES: usize = 64;
+/// Past this many factors in all terms, only a sample of a result is compared.
+const MOST_FACTORS: usize = 1 << 21;
 
 /// One label: its extent, and how far a step along it moves in each operand.
 struct Axis {
@@ -79,7 +78,7 @@ impl Oracle {
         }
         let (positions, terms) = (got.positions(), self.summed.iter().map(|axis| axis.extent).product::<usize>());
         let mut rng = fastrand::Rng::with_seed(0);
-        let rarity = (positions.len() * terms / MOST_TERMS).min(positions.len() / FEWEST_SAMPLES).max(1);
+        let rarity = (positions.len() * terms * self.buffers.len() / MOST_FACTORS).max(1);
         let mut faults = Vec::new();
         for (index, &position) in positions.iter().enumerate() {
             let value = got.get(position);
@@ -121,7 +120,8 @@ impl Oracle {
         terms: usize,
     ) -> Result<(), String> {
         // Real numbers multiply as such, or an infinity would meet an imaginary zero.
-        let times = |a: Complex64, b: Complex64| if self.dtype.is_complex() { a * b } else { (a.re * b.re).into() };
+        let is_complex = self.dtype.is_complex();
+        let times = |a: Complex64, b: Complex64| if is_complex { a * b } else { (a.re * b.re).into() };
         let (mut sum, mut lost, mut magnitude) = (Complex64::ZERO, Complex64::ZERO, 0.0);
         self.for_each_term(index, |positions| {
             let term = self.factors(positions).map(Value::complex).reduce(times).unwrap();
@@ -129,7 +129,7 @@ impl Oracle {
             let next = sum + (term - lost);
             lost = if next.is_finite() { (next - sum) - (term - lost) } else { Complex64::ZERO };
             sum = next;
-            magnitude += term.norm_sqr().sqrt();
+            magnitude += if is_complex { term.norm_sqr().sqrt() } else { term.re.abs() };
         });
         let addend = times(beta.complex(), old.complex());
         let want = times(alpha.complex(), sum) + addend;
