@@ -213,7 +213,7 @@ impl<'a> Job<'a> {
         Ok(part)
     }
 
-    /// The result as a mantissa and a power of two, for a plan made with [`Einsum::rescale`](super::Einsum::rescale).
+    /// The result as a mantissa and a power of two, for a plan made with [`Einsum::rescale`].
     /// The mantissa is row-major, f32 where the result would be f16 or bf16, and has its largest part in 1 to 2.
     ///
     /// ```

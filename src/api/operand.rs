@@ -7,7 +7,7 @@ use crate::backend::{Binding, Memory};
 use crate::error::Result;
 use crate::spec::{TensorDesc, Window};
 
-/// Something that a contraction reads: a [`Tensor`](super::Tensor), a [`View`](super::View), a
+/// Something that a contraction reads: a [`Tensor`](super::Tensor), a [`View`], a
 /// [`ViewMut`](super::ViewMut) or, with the feature `ndarray-0-17`, an array or a view of that crate.
 pub trait Operand: Source {}
 
