@@ -84,7 +84,7 @@ impl<'a> Job<'a> {
 
     /// Shares the slices among these devices, in place of the plan's own. Each gets a copy of the operands and takes
     /// chunks of slices at its own pace; the chunks are fixed, and the host adds them in a fixed order. The memory limit
-    /// holds on each device, for its intermediates and its parts of the result; the run slices further if it must.
+    /// holds on each device for its intermediates. The run slices further if that makes its parts of the result fit too.
     pub fn devices(mut self, devices: &[Device]) -> Job<'a> {
         self.devices = devices.to_vec();
         self
@@ -158,15 +158,12 @@ impl<'a> Job<'a> {
             // SAFETY: the caller's promises, and the output has the sum's descriptor.
             return self.gather(None, 0, |desc| Ok(unsafe { Sum::over(origin, desc) })).map(drop);
         }
-        // The sum is a second copy of the result on its device, so it counts against the limit there.
-        let (limit, bytes) = (compiled.options.limit(device.backend().as_ref()), desc.len() * desc.dtype().size());
+        // The sum is a second copy of the result on its device, so room is left for it on the host, where it is made.
+        let bytes = desc.len() * desc.dtype().size();
         let (mut spec, result) = (Einsum::parse("...")?.bind(&[desc])?, &compiled.spec.output);
         (spec.output.desc, spec.output.unary) = (result.desc.clone(), result.unary);
         let store = Compiled::new(spec, &Default::default(), device.backend())?;
         let needed = bytes.saturating_add(store.peak());
-        if needed > limit && !device.is_cpu() {
-            return Err(Error::MemoryLimit { limit, needed });
-        }
         let sum = self.gather(None, if device.is_cpu() { needed } else { 0 }, Sum::new)?.into_tensor(device)?;
         // SAFETY: the copy was planned for the sum, and the caller promises the rest.
         unsafe { store.run(&[sum.lend()?.binding, output], Ending::Store, &[]) }

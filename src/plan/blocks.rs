@@ -68,6 +68,9 @@ fn halved(spec: &Contraction, tree: &Tree) -> Option<Tree> {
 }
 
 impl Budget {
+    /// Leaves the whole limit to the plan.
+    pub const NONE: Budget = Budget { blocks: 0, held: 0 };
+
     fn bytes(self, block: &TensorDesc) -> usize {
         bytes(block).saturating_mul(self.blocks).saturating_add(self.held)
     }

@@ -145,15 +145,22 @@ fn random_cases_agree_with_the_oracle_when_shared() {
 }
 
 #[test]
-fn a_shared_run_that_cannot_fit_names_a_limit_that_does() {
-    let problem = Problem::new("ab,bc->ac", &[&[40, 3], &[3, 50]], DType::F16, &Device::cpu());
-    let run = |limit| {
-        let plan = problem.einsum.clone().memory_limit(limit).plan(&problem.descs(), &Device::cpu()).unwrap();
-        plan.job(&problem.inputs()).devices(&[Device::cpu()]).run()
-    };
-    // The sum is kept in f32, beside the result.
-    let Err(Error::MemoryLimit { needed, .. }) = run(4 * 40 * 50) else { panic!("it ran") };
-    problem.oracle.check(&run(needed).unwrap()).unwrap();
+fn parts_of_the_result_never_make_a_run_fail_for_its_limit() {
+    let (folder, cpus) = (tempfile::tempdir().unwrap(), [Device::cpu()]);
+    for (device, dtype) in devices().into_iter().flat_map(|device| [(device.clone(), DType::F16), (device, DType::F32)])
+    {
+        let problem = Problem::new("ab,bc->ac", &[&[300, 3], &[3, 400]], dtype, &device);
+        let einsum = problem.einsum.clone().memory_limit(4 * 300 * 400 - 1);
+        let (plan, file) = (
+            einsum.plan(&problem.descs(), &device).unwrap(),
+            folder.path().join(format!("{}-{dtype}", &device.name()[..3])),
+        );
+        problem.oracle.check(&plan.job(&problem.inputs()).devices(&cpus).run().unwrap()).unwrap();
+        let all =
+            || plan.job(&problem.inputs()).checkpoint(&file).run_slices(0..plan.slices()).unwrap().cast(dtype).unwrap();
+        // The second time, the slices are those of a stored checkpoint.
+        [all(), all()].iter().for_each(|result| problem.oracle.check(result).unwrap());
+    }
 }
 
 #[test]

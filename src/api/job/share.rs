@@ -14,6 +14,7 @@ use super::{Job, Progress};
 use crate::api::plan::Bindings;
 use crate::api::{Operand, View};
 use crate::error::{Error, Result};
+use crate::plan::Budget;
 use crate::spec::TensorDesc;
 use crate::types::Reducer;
 
@@ -76,13 +77,25 @@ impl Job<'_> {
         let stored = checkpoint.as_mut().map(|file| file.load(desc.len() * desc.dtype().size())).transpose()?.flatten();
         let mut order = stored.as_ref().map_or_else(|| plan.compiled_order(), |state| state.order.clone());
         let devices = if self.devices.is_empty() { std::slice::from_ref(&plan.device) } else { &self.devices };
-        let budget = Worker::budget(compiled, held);
-        // Slices that a checkpoint or the caller has numbered stay as they are.
-        for device in devices.iter().filter(|_| stored.is_none() && slices.is_none()) {
-            order.tree = budget.fit(compiled, order.tree, device.backend())?;
+        let hire = |budget: Budget| {
+            let mut tree = order.tree.clone();
+            // Slices that a checkpoint or the caller has numbered stay as they are.
+            for device in devices.iter().filter(|_| stored.is_none() && slices.is_none() && budget.blocks > 0) {
+                tree = budget.fit(compiled, tree, device.backend())?;
+            }
+            let worker = |device| Worker::new((compiled, &plan.device), &tree, budget, &operands, device);
+            let workers: Vec<Worker<'_>> = devices.iter().map(worker).collect::<Result<_>>()?;
+            Ok((tree, workers))
+        };
+        // Copies and parts of the result are kept within the limit where they can be, but never refused for it.
+        let mut hired = hire(Worker::budget(compiled, held));
+        for budget in [Worker::budget(compiled, 0), Budget::NONE] {
+            if matches!(hired, Err(Error::MemoryLimit { .. })) {
+                hired = hire(budget);
+            }
         }
-        let worker = |device| Worker::new((compiled, &plan.device), &order.tree, budget, &operands, device);
-        let workers: Vec<Worker<'_>> = devices.iter().map(worker).collect::<Result<_>>()?;
+        let workers;
+        (order.tree, workers) = hired?;
 
         let (count, block) = (workers[0].plan.compiled.slices(), &workers[0].plan.block);
         let (renumbered, slices) = (slices.is_some() && count != plan.slices(), slices.unwrap_or(0..count));

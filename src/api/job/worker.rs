@@ -103,7 +103,8 @@ impl<'a> Worker<'a> {
 
     /// How many of its pieces may exist at once, within the memory limit; at least one.
     pub fn most_pieces(&self) -> usize {
-        self.plan.room - usize::from(!self.device.is_cpu()) - usize::from(self.plan.compiled.options.rescale)
+        let others = usize::from(!self.device.is_cpu()) + usize::from(self.plan.compiled.options.rescale);
+        self.plan.room.saturating_sub(others).max(1)
     }
 
     /// Takes pieces until none is left. `deliver` takes each, and gives the buffer for the next.
