@@ -136,6 +136,7 @@ fn hostile_headers_cost_little() {
         (safetensors(&format!(r#"{{{}"":0}}"#, r#""":["",[],[0,0]],"#.repeat(480_000))), "damaged"),
         (safetensors(&format!(r#"{{"{}":["\u0001",[],[0,0]]}}"#, "\x7f".repeat(8_000_000))), "not supported"),
         (crowded_archive(600_000), "limit of 8388608 bytes"),
+        ([crowded_archive(600_000), vec![0; 5000]].concat(), "limit of 8388608 bytes"),
         (crowded_archive(180_000), "limit of 8388608 bytes"),
     ];
     let folder = Folder::new();

@@ -18,39 +18,54 @@ const DIRECTORY_BYTES: u64 = 8 << 20;
 /// The shortest entry of that list.
 const ENTRY_BYTES: u64 = 46;
 
-/// A source that fails once so many bytes have been read.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+/// A source that, while it has a ration, fails once so many bytes have been read or too many members are claimed.
+struct Rationed<'a, R> {
+    source: R,
+    length: u64,
+    ration: &'a Cell<Option<u64>>,
+}
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read + Seek> Rationed<'_, R> {
+    /// Whether a record among the bytes just read counts too many members. The zip reader sets memory aside for them
+    /// all before it reads any, and takes such a record from anywhere in the file.
+    fn claims_a_crowd(&mut self, bytes: &[u8]) -> io::Result<bool> {
+        let end = self.source.stream_position()?;
+        let mut crowded = false;
+        for (at, _) in bytes.windows(4).enumerate().filter(|(_, signature)| signature == b"PK\x06\x06") {
+            let mut record = [0; 40];
+            self.source.seek(SeekFrom::Start(end - (bytes.len() - at) as u64))?;
+            let is_whole = self.source.read_exact(&mut record).is_ok();
+            let [size, members] =
+                [4, 32].map(|at| u64::from_le_bytes(bytemuck::pod_read_unaligned(&record[at..][..8])));
+            crowded |= is_whole && size < self.length && members > DIRECTORY_BYTES / ENTRY_BYTES;
+            self.source.seek(SeekFrom::Start(end))?;
+        }
+        Ok(crowded)
+    }
+}
+
+impl<R: Read + Seek> Read for Rationed<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.0.read(buffer)?;
-        self.1.set(self.1.get().saturating_sub(count as u64));
-        if self.1.get() == 0 { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(count) }
+        let count = self.source.read(buffer)?;
+        let Some(ration) = self.ration.get() else { return Ok(count) };
+        let left = if self.claims_a_crowd(&buffer[..count])? { 0 } else { ration.saturating_sub(count as u64) };
+        self.ration.set(Some(left));
+        if left == 0 { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(count) }
     }
 }
 
 impl<R: Seek> Seek for Rationed<'_, R> {
     fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
-        self.0.seek(position)
+        self.source.seek(position)
     }
 }
 
-/// The number of members, if the archive ends as one with more than 65,535 does. The zip reader sets memory aside for
-/// them all before it reads any.
-fn claimed_members(source: &mut (impl Read + Seek)) -> Option<u64> {
-    let mut records = [0; 98];
-    source.seek(SeekFrom::End(-(records.len() as i64))).and_then(|_| source.read_exact(&mut records)).ok()?;
-    let is_long = records.starts_with(b"PK\x06\x06") && records[56..].starts_with(b"PK\x06\x07");
-    is_long.then(|| u64::from_le_bytes(bytemuck::pod_read_unaligned(&records[32..40])))
-}
-
 /// Reads arrays of the archive in `source`, which has `length` bytes.
-pub fn read(mut source: impl Read + Seek, length: u64, wanted: Wanted) -> Outcome<Vec<Tensor>> {
+pub fn read(source: impl Read + Seek, length: u64, wanted: Wanted) -> Outcome<Vec<Tensor>> {
     let damaged = |error: ZipError| Failure::bad_input(format!("the .npz archive is truncated or damaged: {error}"));
-    let is_crowded = claimed_members(&mut source).is_some_and(|members| members > DIRECTORY_BYTES / ENTRY_BYTES);
-    let ration = Cell::new(if is_crowded { 0 } else { DIRECTORY_BYTES });
-    let archive = ZipArchive::new(Rationed(source, &ration));
-    if ration.replace(u64::MAX) == 0 {
+    let ration = Cell::new(Some(DIRECTORY_BYTES));
+    let archive = ZipArchive::new(Rationed { source, length, ration: &ration });
+    if ration.take() == Some(0) {
         let fault = format!("is truncated, or its list of members passes the limit of {DIRECTORY_BYTES} bytes");
         return Err(Failure::bad_input(format!("the .npz archive {fault}")));
     }
