@@ -39,6 +39,16 @@ fn a_search_of_trials_repeats_on_any_number_of_threads() {
 }
 
 #[test]
+fn the_objective_of_time_spends_multiply_adds_to_save_traffic() {
+    // Joining the first two takes 20,000 multiply-adds and leaves 2,000 elements; the last two, 25,050 and 25.
+    let shapes = [[2, 5], [5, 1000], [1000, 5]];
+    let first = |objective| {
+        Einsum::parse("ab,bc,cd->ad").unwrap().objective(objective).find_order(&shapes).unwrap().path().remove(0)
+    };
+    assert!(first(Objective::Flops).contains(&0) && first(Objective::Time).contains(&2));
+}
+
+#[test]
 fn a_search_with_no_budget_still_gives_an_order() {
     let (einsum, shapes) = lattice(6, 2);
     for search in [Search::trials(0), Search::time(std::time::Duration::ZERO)] {

@@ -128,7 +128,9 @@ fn cuda_agrees_with_the_oracle() {
 #[test]
 fn wgpu_agrees_with_the_oracle() {
     let Some(device) = device("wgpu") else { return };
-    agree(&device, 100, &["map", "reduce", "small", "tile"]);
+    // Matrices also need subgroups of one size.
+    let has_matrices = device.description().contains("f16 matrices") && !device.description().contains(" to ");
+    agree(&device, 100, &["map", "reduce", "small", "tile", "matrix"][..4 + usize::from(has_matrices)]);
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod direct;
 pub(crate) mod kernel;
 mod launch;
 mod limits;
+#[cfg(feature = "cuda")]
 mod memo;
 pub(crate) mod parts;
 pub(crate) mod print;
@@ -19,6 +20,7 @@ mod timing;
 pub(crate) use choose::{candidates, choose};
 pub(crate) use launch::{Candidate, Launch, Parameter, Recipe, Source};
 pub(crate) use limits::{Limits, Matrices};
+#[cfg(feature = "cuda")]
 pub(crate) use memo::Memo;
 
 /// No lock of a GPU backend guards a state that a panic could leave half changed, so a poisoned one is as good as any.
