@@ -9,6 +9,7 @@ use cudarc::driver::sys::{self, CUresult};
 use super::card::Card;
 use super::driver::{Context, Handle};
 use crate::error::{Error, Result};
+use crate::program::ALIGNMENT;
 
 /// Something that must stay alive while the device uses it.
 pub(crate) type Owner = Box<dyn Any + Send + Sync>;
@@ -73,20 +74,20 @@ impl Queue {
         self.owner.is_some()
     }
 
-    /// Leases memory on a 256-byte boundary.
+    /// Leases memory on a 256-byte boundary. It ends on a whole vector, as the card fetches one to copy a part of it.
     #[inline]
     pub fn lease(&self, bytes: usize) -> Result<Lease<'_>> {
         let (context, mut address) = (&self.card.context, 0);
         if bytes == 0 {
             return Ok(Lease { queue: self, address });
         }
-        let _entered = context.enter();
+        let (_entered, whole) = (context.enter(), bytes.min(context.total_memory).next_multiple_of(ALIGNMENT));
         // SAFETY: the context is current, and the pool and the stream are its own.
         let status = unsafe {
             match &self.card.pool {
                 _ if bytes > context.total_memory => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
-                Some(pool) => sys::cuMemAllocFromPoolAsync(&mut address, bytes, pool.0.0, self.stream()),
-                None => sys::cuMemAlloc_v2(&mut address, bytes),
+                Some(pool) => sys::cuMemAllocFromPoolAsync(&mut address, whole, pool.0.0, self.stream()),
+                None => sys::cuMemAlloc_v2(&mut address, whole),
             }
         };
         if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
