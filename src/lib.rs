@@ -36,6 +36,7 @@ mod error;
 #[cfg(doctest)]
 mod manual;
 mod order;
+mod parallel;
 mod plan;
 mod program;
 mod spec;

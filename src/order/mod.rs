@@ -23,7 +23,6 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use self::effort::Allowance;
-pub(crate) use self::effort::in_parallel;
 use self::exact::Exact;
 use self::graph::{Contraction, Edge, Graph, log_sum};
 use self::improve::{Scored, WARM, Walk};

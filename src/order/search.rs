@@ -3,13 +3,14 @@
 
 use fastrand::Rng;
 
-use super::effort::{Allowance, in_parallel};
+use super::effort::Allowance;
 use super::graph::{Contraction, Graph};
 use super::greedy::{eliminate, greedy, key, simplify};
 use super::improve::{Scored, WARM, Walk};
 use super::partition::partition;
 use super::sweep::{narrowest_sweep, sweep};
 use super::{Cap, Objective, Tree};
+use crate::parallel::in_parallel;
 
 /// Graphs with more tensors times edges than this are not annealed: their bit sets would take too much memory.
 const LARGEST: usize = 1 << 29;

@@ -8,6 +8,7 @@ use super::{Given, Options, grid};
 use crate::backend::Backend;
 use crate::error::{Error, Result};
 use crate::order::{self, Cap, Network, Objective, Tree};
+use crate::parallel::in_parallel;
 use crate::program::Graph;
 use crate::spec::Contraction;
 use crate::types::Mode;
@@ -49,7 +50,7 @@ impl Fitter<'_> {
             return first.into_iter().chain(trees.map(|tree| self.price(tree))).collect();
         }
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        let rest = order::in_parallel(threads, rest.len(), |at| self.price(rest[at].clone()));
+        let rest = in_parallel(threads, rest.len(), |at| self.price(rest[at].clone()));
         first.into_iter().chain(rest).collect()
     }
 

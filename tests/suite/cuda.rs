@@ -2,7 +2,7 @@
 
 use einfold::{DType, Device, Einsum, Error, Tensor, TensorDesc, View, ViewMut, contract, contract_into};
 
-use crate::devices::{device, report};
+use crate::devices::{device, is_alone, report};
 use crate::reference::{Array, Fill, Oracle};
 
 fn counting(shape: &[usize], device: &Device) -> Tensor {
@@ -144,4 +144,37 @@ fn cuda_f32_products_keep_f32_accuracy_and_special_values() {
         ));
         assert!(ours <= theirs * if families == "split" { 1.0 } else { 1.5 });
     }
+}
+
+/// Another library's kernel fails, which ends the context that the whole process shares.
+#[test]
+fn a_lost_cuda_device_is_a_typed_error_that_says_what_to_do() {
+    use cudarc::driver::{CudaContext, LaunchConfig};
+    let Some(device) = device("cuda").filter(is_alone) else { return };
+    let (host, on_card) = (counting(&[4, 4], &Device::cpu()), counting(&[4, 4], &device));
+    let plan = Einsum::parse("ij,ij->").unwrap().plan(&[host.desc(), host.desc()], &device).unwrap();
+    let before = plan.run(&[&on_card, &on_card]).unwrap().to_vec::<f64>().unwrap();
+
+    let context = CudaContext::new(0).unwrap();
+    let ptx = ".version 7.0\n.target sm_50\n.address_size 64\n.visible .entry fail() { trap; }";
+    let fail = context.load_module(ptx.into()).unwrap().load_function("fail").unwrap();
+    let (stream, one) = (context.default_stream(), (1, 1, 1));
+    // SAFETY: the kernel takes no arguments and touches no memory.
+    unsafe { stream.launch_builder(&fail).launch(LaunchConfig { grid_dim: one, block_dim: one, shared_mem_bytes: 0 }) }
+        .unwrap();
+    assert!(stream.synchronize().is_err());
+
+    let read = |result: Result<Tensor, Error>| result.and_then(|result| result.to_vec::<f64>()).unwrap_err();
+    let errors = [
+        read(plan.run(&[&on_card, &on_card])),
+        read(contract("ij,jk,ki->ijk", &[&on_card as _; 3])),
+        read(Ok(on_card)),
+        read(host.to(&device)),
+        read(Device::cuda(0).and_then(|again| host.to(&again))),
+        device.synchronize().unwrap_err(),
+    ];
+    for error in errors {
+        assert!(matches!(error, Error::Launch { .. }) && error.to_string().contains("must be restarted"), "{error}");
+    }
+    assert_eq!(contract("ij,ij->", &[&host, &host]).unwrap().to_vec::<f64>().unwrap(), before);
 }

@@ -29,6 +29,21 @@ pub fn report(line: impl std::fmt::Display) {
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
+/// Whether this process runs one test only. If not, this runs the test on `device` in a process of its own.
+pub fn is_alone(device: &Device) -> bool {
+    const CHILD: &str = "EINFOLD_TEST_ALONE";
+    if std::env::var_os(CHILD).is_some() {
+        return true;
+    }
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", std::thread::current().name().unwrap()]).env(CHILD, "1");
+    let output = child.env("EINFOLD_TEST_DEVICES", device.name().split(':').next().unwrap()).output().unwrap();
+    std::io::stderr().write_all(&output.stderr).unwrap();
+    let log = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && log.contains("1 passed"), "{log}");
+    false
+}
+
 /// The number in an environment variable, if it is set.
 pub fn setting(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|value| value.parse().unwrap_or_else(|_| panic!("{variable} is not a number")))

@@ -2,7 +2,7 @@
 
 use einfold::{DType, Device, Einsum, Error, Operand, Plan, Tensor, TensorDesc, contract, contract_into};
 
-use crate::devices::{devices, report, setting};
+use crate::devices::{devices, is_alone, report, setting};
 
 #[test]
 fn each_limit_is_reached_and_then_refused() {
@@ -80,18 +80,7 @@ fn an_intermediate_too_large_for_memory_is_sliced_or_refused() {
 #[cfg(target_os = "linux")]
 #[test]
 fn changing_shapes_leave_memory_flat() {
-    const CHILD: &str = "EINFOLD_TEST_ALONE";
-    for device in devices() {
-        if std::env::var_os(CHILD).is_some() {
-            return churn(&device);
-        }
-        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-        child.args(["--exact", "reliability::changing_shapes_leave_memory_flat"]).env(CHILD, "1");
-        let output = child.env("EINFOLD_TEST_DEVICES", device.name().split(':').next().unwrap()).output().unwrap();
-        std::io::Write::write_all(&mut std::io::stderr(), &output.stderr).unwrap();
-        let log = String::from_utf8_lossy(&output.stdout);
-        assert!(output.status.success() && log.contains("1 passed"), "{log}");
-    }
+    devices().into_iter().filter(is_alone).for_each(|device| churn(&device));
 }
 
 /// Calls that go round 25,000 shapes, far more than any cache holds. A software GPU is slow to take each.

@@ -26,7 +26,25 @@ pub(crate) fn describe(status: CUresult) -> String {
         sys::cuGetErrorString(status, &mut text);
         if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
     };
-    format!("{status:?}: {}", text.to_string_lossy())
+    let remedy = if is_fatal(status) { "; the card is lost to this process, which must be restarted" } else { "" };
+    format!("{status:?}: {}{remedy}", text.to_string_lossy())
+}
+
+/// Whether the driver fails every later call in the same way. The fault may be that of any library in the process.
+pub(crate) fn is_fatal(status: CUresult) -> bool {
+    use CUresult::*;
+    matches!(
+        status,
+        CUDA_ERROR_ILLEGAL_ADDRESS
+            | CUDA_ERROR_LAUNCH_TIMEOUT
+            | CUDA_ERROR_ASSERT
+            | CUDA_ERROR_HARDWARE_STACK_ERROR
+            | CUDA_ERROR_ILLEGAL_INSTRUCTION
+            | CUDA_ERROR_MISALIGNED_ADDRESS
+            | CUDA_ERROR_INVALID_ADDRESS_SPACE
+            | CUDA_ERROR_INVALID_PC
+            | CUDA_ERROR_LAUNCH_FAILED
+    )
 }
 
 /// A card's primary context, which other libraries in the process share. It is never released.

@@ -2,7 +2,6 @@
 
 use std::ffi::CString;
 use std::ptr;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
@@ -14,6 +13,7 @@ use super::lock;
 use super::nvrtc::Compiler;
 use super::operation::Code;
 use crate::error::{Error, Result};
+use crate::parallel::in_parallel;
 
 /// The most kernels that stay loaded when no plan holds them.
 const CAPACITY: usize = 1024;
@@ -36,6 +36,7 @@ impl Function {
     fn load(context: &'static Context, code: &Code, image: &[u8]) -> Result<Function> {
         let check = |status: CUresult| match status {
             CUresult::CUDA_SUCCESS => Ok(()),
+            _ if driver::is_fatal(status) => context.check("loading a kernel", status),
             _ => Err(Error::Compilation { kernel: code.name().into(), log: driver::describe(status) }),
         };
         let (_entered, mut module, mut blocks) = (context.enter(), ptr::null_mut(), 0);
@@ -150,20 +151,9 @@ impl Kernels {
         let missing: Vec<_> =
             seen.iter().filter(|(_, slot)| slot.try_lock().is_ok_and(|slot| slot.is_none())).collect();
         if missing.len() > 1 {
-            let next = AtomicUsize::new(0);
-            let work = || {
-                while let Some((code, slot)) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {
-                    // A failure is met again below, and reported there.
-                    drop(fill(code, slot));
-                }
-            };
-            // Threads of our own: a pool's would steal other work while they hold a slot's lock.
-            let threads = std::thread::available_parallelism().map_or(1, usize::from).min(missing.len());
-            std::thread::scope(|scope| {
-                (1..threads)
-                    .for_each(|_| drop(std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, work)));
-                work();
-            });
+            // A failure is met again below, and reported there.
+            let threads = std::thread::available_parallelism().map_or(1, usize::from);
+            in_parallel(threads, missing.len(), |at| drop(fill(missing[at].0, missing[at].1)));
         }
         codes.iter().zip(&slots).map(|(code, slot)| fill(code, slot)).collect()
     }
