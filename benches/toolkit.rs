@@ -23,7 +23,7 @@ fn report<T>(id: &str, device: &Device, call: impl Fn() -> einfold::Result<T>) -
     batch(1)?;
     let (start, calls) = (Instant::now(), ((0.01 / batch(1)?) as u32).clamp(1, 200));
     // As in `einfold bench`: a graphics driver lowers the clock of a GPU that is mostly idle.
-    while device.to_string().starts_with("wgpu") && start.elapsed().as_secs_f64() < 0.3 {
+    while device.name().starts_with("wgpu") && start.elapsed().as_secs_f64() < 0.6 {
         batch(calls)?;
     }
     let mut times = (0..5).map(|_| batch(calls)).collect::<Outcome<Vec<_>>>()?;

@@ -335,8 +335,9 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
         Ok(card) => card,
         Err(error) => return skip("cuda", error),
     };
-    let cases: u64 = std::env::var("EINFOLD_TEST_CASES").map_or(48, |count| count.parse().unwrap());
-    (0..cases).into_par_iter().for_each(|seed| {
+    let setting = |name: &str, default: u64| std::env::var(name).map_or(default, |number| number.parse().unwrap());
+    let first = setting("EINFOLD_TEST_SEED", 0);
+    (first..first + setting("EINFOLD_TEST_CASES", 48)).into_par_iter().for_each(|seed| {
         let (queue, mut rng) = (Arc::new(Queue::new(card).unwrap()), Rng::with_seed(seed));
         let _entered = card.context.enter();
         let (step, mut routes) = match seed % 4 {
@@ -352,6 +353,7 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
         let expected = evaluate(&step, &data, [2.0, -3.0]).bytes(dtype);
         for (route, commands) in routes.iter().zip(prepare(card, &routes)) {
             let Some(commands) = commands.unwrap() else { continue };
+            let case = format!("seed {seed}: {step:?} by {route:?}");
             let buffers = data.each_ref().map(|data| {
                 let buffer = DeviceBuffer::allocate(&queue, data.values.len() * dtype.size()).unwrap();
                 // SAFETY: the buffer has these bytes.
@@ -367,7 +369,7 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
             unsafe {
                 let scalars = [Scalar::from(2), Scalar::from(-3)];
                 commands.iter().for_each(|command| command.queue(card, address, &scalars, queue.stream()).unwrap());
-                queue.download(buffers[2].address, &mut got).unwrap();
+                queue.download(buffers[2].address, &mut got).expect(&case);
             }
             let part = dtype.real().size();
             for zero in
@@ -375,7 +377,7 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
             {
                 zero[part - 1] = 0;
             }
-            assert!(got == expected, "{step:?} by {route:?}");
+            assert!(got == expected, "{case}");
         }
     });
 }

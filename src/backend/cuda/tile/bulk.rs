@@ -7,6 +7,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::problem::Problem;
 use super::tiling::{K, M, N, PerAxis, ROLES, Tiling};
+use super::walk::take_digit;
 use crate::backend::cuda::tensor_map::{MOST_DIMENSIONS, TensorMap};
 use crate::program::Place;
 
@@ -73,12 +74,7 @@ impl Boxes {
 
     /// Where a box starts in the tile, along each dimension.
     pub fn corner<'a>(&'a self, tile: &'a [usize], mut number: usize) -> impl Iterator<Item = (usize, usize)> + 'a {
-        self.lengths().map(move |(axis, length)| {
-            let count = tile[axis].div_ceil(length);
-            let digit = number % count;
-            number /= count;
-            (axis, digit * length)
-        })
+        self.lengths().map(move |(axis, length)| (axis, take_digit(&mut number, tile[axis].div_ceil(length)) * length))
     }
 
     /// The bytes that arrive in a stage, with those that are filled in.

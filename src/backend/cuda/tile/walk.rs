@@ -65,7 +65,7 @@ impl Walk {
     }
 }
 
-fn take_digit(number: &mut usize, base: usize) -> usize {
+pub(super) fn take_digit(number: &mut usize, base: usize) -> usize {
     let digit = *number % base;
     *number /= base;
     digit

@@ -163,14 +163,10 @@ fn median_seconds(plan: &Plan, operands: &[&dyn Operand]) -> Outcome<(f64, Tenso
         Ok((start.elapsed().as_secs_f64() / f64::from(calls), result))
     };
     batch(1)?;
-    if plan.device().to_string().starts_with("wgpu") {
-        let start = Instant::now();
-        let calls = ((0.01 / batch(1)?.0) as u32).clamp(1, 200);
-        while start.elapsed() < GRAPHICS_WARM_UP {
-            batch(calls)?;
-        }
+    let (start, calls) = (Instant::now(), ((0.01 / batch(1)?.0) as u32).clamp(1, 200));
+    while plan.device().name().starts_with("wgpu") && start.elapsed() < GRAPHICS_WARM_UP {
+        batch(calls)?;
     }
-    let calls = ((0.01 / batch(1)?.0) as u32).clamp(1, 200);
     let mut times = (0..4).map(|_| Ok(batch(calls)?.0)).collect::<Outcome<Vec<f64>>>()?;
     let (last, result) = batch(calls)?;
     times.push(last);
