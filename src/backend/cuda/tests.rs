@@ -118,9 +118,11 @@ fn random_tile_route(model: &Model, step: &Step, rng: &mut Rng) -> Option<Route>
     model.tiled(&packed, tile::tests::random_choice(&packed.product, math, &model.hardware, rng))
 }
 
-/// Functions that few random kernels have: for the tensor memory accelerator of sm_90, and for unaligned results.
+/// Functions that few random kernels have: for the tensor memory accelerator of sm_90, and for unaligned results and
+/// inputs.
 const BULK: &str = "copy_box(stage";
-const SHIFTED: &str = "store_shifted(to";
+const SHIFTED: &str = ") store_shifted(to";
+const UNALIGNED: &str = ") copy_around(";
 
 /// A random product, and some routes for it whose kernels call `function`.
 fn routes_that_call(function: &str, model: &Model, rng: &mut Rng) -> (Step, Vec<Route>) {
@@ -171,7 +173,7 @@ fn a_sample_of_every_family_compiles_for_every_architecture() {
             let step = random_product(&mut rng, 1 << 22);
             sample.extend(random_tile_route(&model, &step, &mut rng).iter().flat_map(|route| codes(&model, route)));
         }
-        for function in if arch == 90 { &[BULK, BULK, SHIFTED][..] } else { &[SHIFTED] } {
+        for function in if arch == 90 { &[BULK, BULK, SHIFTED, UNALIGNED][..] } else { &[SHIFTED, UNALIGNED] } {
             sample.extend(codes(&model, &routes_that_call(function, &model, &mut rng).1[0]));
         }
         for expression in ["ijk->kji", "ijk->j", "ijk,ik->ij", "ij,jk->ik", "ij,ji->"] {
@@ -337,10 +339,11 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
     };
     let setting = |name: &str, default: u64| std::env::var(name).map_or(default, |number| number.parse().unwrap());
     let first = setting("EINFOLD_TEST_SEED", 0);
-    (first..first + setting("EINFOLD_TEST_CASES", 48)).into_par_iter().for_each(|seed| {
+    (first..first + setting("EINFOLD_TEST_CASES", 60)).into_par_iter().for_each(|seed| {
         let (queue, mut rng) = (Arc::new(Queue::new(card).unwrap()), Rng::with_seed(seed));
         let _entered = card.context.enter();
-        let (step, mut routes) = match seed % 4 {
+        let (step, mut routes) = match seed % 5 {
+            4 => routes_that_call(UNALIGNED, &card.model, &mut rng),
             3 if card.model.hardware.arch == 90 => routes_that_call(BULK, &card.model, &mut rng),
             2 => routes_that_call(SHIFTED, &card.model, &mut rng),
             _ => (random_product(&mut rng, 1 << 21), Vec::new()),

@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) einfold_tile(const
         __syncthreads();
     }
     Cursor cursor;
-    Held held;
+    Held held = {};
     cursor.item = blockIdx.x;
     cursor.stage = cursor.parity = 0;
     begin_item(p, cursor);
@@ -137,6 +137,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) einfold_tile(const
             if (!A_RESIDENT) deposit_a(p, a, held);
             if (!B_RESIDENT) deposit_b(p, b, held);
             await_copies<AHEAD - 1>();
+            align_a(p, a, held), align_b(p, b, held);
 #if MATH == WARPGROUP || MATH == PLANES
             publish_shared();
 #endif

@@ -5,6 +5,7 @@
 
 mod bulk;
 mod habits;
+mod operands;
 pub(crate) mod planes;
 mod price;
 mod problem;

@@ -34,8 +34,9 @@ impl Traffic {
         } else {
             let walk = tiling.walk(tensor, &problem.tensors[tensor].order);
             run = run.min(32 * vector * size);
-            // Shifting takes a second load, some arithmetic, and a pass over the ends.
-            walk.passes() * walk.threads().div_ceil(32) * if tensor == C && !tiling.shifted.is_empty() { 3 } else { 1 }
+            // Shifting takes a second load, and for the result also some arithmetic and a pass over the ends.
+            let each = if tiling.is_shifted(tensor) { 2 + usize::from(tensor == C) } else { 1 };
+            walk.passes() * walk.threads().div_ceil(32) * each
         };
         let apart = problem.axes.iter().map(|axis| axis.strides[tensor].unsigned_abs() * size);
         let alignment =
@@ -83,6 +84,8 @@ enum Load {
     /// Stores of single elements to shared memory, and copies that scatter there.
     Held,
     Scattered,
+    /// Vectors that are shifted within shared memory, counting each warp's.
+    Moved,
     WriteSectors,
     /// Those sectors that are written only in part.
     PartialSectors,
@@ -202,6 +205,7 @@ impl Demand {
                 Load::Scattered,
                 fetched(&|t| singly(t, problem.unit_axis(t).is_some_and(misplaced)) * sizes[t].max(4.0) / 4.0),
             ),
+            (Load::Moved, fetched(&|t| if tiling.is_shifted(t) { traffic[t].instructions / 2.0 } else { 0.0 })),
             (Load::WriteSectors, items * traffic[C].sectors),
             (partial, items * (traffic[C].sectors - tiling.elements(C) as f64 * sizes[C] / 32.0)),
             (Load::IdleSectors, if tiling.defers { 0.0 } else { items * traffic[C].sectors }),
@@ -238,6 +242,7 @@ const SHARED_MEMORY: &[(Load, f64)] = &[
     (ReadLines, 0.543),
     (Reads, 2.59),
     (Held, 2.76),
+    (Moved, 22.3),
     (Scattered, 1.68),
     (WriteLines, 0.521),
     (Writes, 0.674),
@@ -252,6 +257,7 @@ const CACHE: &[(Load, f64)] = &[
     (PartialSectors, 6.14),
     (DirectPartialSectors, 0.0966),
     (Scattered, 6.13),
+    (Moved, 11.2),
     (WriteLines, 0.654),
 ];
 const MEMORY: &[(Load, f64)] = &[
@@ -271,6 +277,7 @@ const BLOCK: &[(Load, f64)] = &[
     (ReadSectors, 0.0385),
     (ReadLines, 0.924),
     (Scattered, 1.16),
+    (Moved, 6.95),
     (WriteSectors, 0.15),
     (IdleSectors, 0.108),
     (WriteLines, 0.119),
@@ -285,6 +292,7 @@ const WARP: &[(Load, f64)] = &[
     (Items, 34.7),
     (Reads, 10.0),
     (Held, 6.58),
+    (Moved, 20.6),
     (Writes, 1.58),
     (Shifts, 60.0),
     (Direct, 1.89),

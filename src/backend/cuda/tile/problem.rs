@@ -1,6 +1,6 @@
 //! A step as the tile family sees it.
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use crate::backend::cuda::hardware::Hardware;
 use crate::program::{ALIGNMENT, Access, Role, Step};
@@ -14,6 +14,9 @@ pub(super) const D: usize = 3;
 
 /// The most axes whose arguments fit into a launch.
 const MOST_AXES: usize = 48;
+
+/// The 16-bit elements in a vector.
+pub(super) const HALVES: usize = ALIGNMENT / 2;
 
 /// Indices of axes.
 pub(super) type Order = SmallVec<[u8; 16]>;
@@ -53,8 +56,6 @@ pub(super) struct Axis {
     pub role: Role,
     pub extent: usize,
     pub strides: [isize; 4],
-    /// Tiles cut the axis at multiples of this, so that vectors along it stay whole.
-    pub granule: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -119,16 +120,10 @@ impl Problem {
                 (Role::Right, true) => Role::Left,
                 (role, _) => role,
             };
-            Axis { role, extent: step.extents[axis], strides: accesses.map(|access| access.strides[axis]), granule: 1 }
+            Axis { role, extent: step.extents[axis], strides: accesses.map(|access| access.strides[axis]) }
         };
-        let mut axes: SmallVec<[Axis; 8]> = (0..step.extents.len()).map(axis).collect();
+        let axes: SmallVec<[Axis; 8]> = (0..step.extents.len()).map(axis).collect();
         let tensors = [A, B, C].map(|tensor| Tensor::new(step, accesses[tensor], tensor, &axes));
-        for tensor in &tensors {
-            if let Some(&first) = tensor.order.first() {
-                let axis = &mut axes[usize::from(first)];
-                axis.granule = axis.granule.max(tensor.vector);
-            }
-        }
         Problem { axes, tensors, math, compute: step.compute, swapped }
     }
 
@@ -150,6 +145,24 @@ impl Problem {
     /// The axis along which `tensor` is contiguous.
     pub fn unit_axis(&self, tensor: usize) -> Option<usize> {
         self.tensors[tensor].axes().next().filter(|&axis| self.axes[axis].strides[tensor] == 1)
+    }
+
+    /// The same, if `tensor` is a 16-bit input whose rows along it do not all start on a vector.
+    pub fn unaligned_rows(&self, tensor: usize) -> Option<usize> {
+        let unaligned = self.math == Math::Half && tensor != C && self.tensors[tensor].vector < HALVES;
+        self.unit_axis(tensor).filter(|&axis| unaligned && self.axes[axis].role != Role::Batch)
+    }
+
+    /// Tiles cut each axis at multiples of these, so that vectors along it stay whole.
+    pub fn granules(&self, shifts: bool) -> SmallVec<[usize; 8]> {
+        let mut granules = smallvec![1; self.axes.len()];
+        for (index, tensor) in self.tensors.iter().enumerate() {
+            if let Some(axis) = tensor.axes().next() {
+                let vector = if shifts && self.unaligned_rows(index).is_some() { HALVES } else { tensor.vector };
+                granules[axis] = vector.max(granules[axis]);
+            }
+        }
+        granules
     }
 }
 

@@ -105,7 +105,6 @@ impl Writer<'_> {
         let [first, last] = [0, tiling.shifted.len() - 1].map(|at| usize::from(tiling.shifted[at]));
         let (tile, size) = (tiling.tile[last], spec.dtypes[C].size());
         emit!(self, "#define RUN(at) (min(at.left[{last}], {tile}) * {})", tiling.shifted_length() / tile);
-        self.text += include_str!("shifted.cuh");
         emit!(self, "DEVICE void drain_ends(const Parameters& p, const Corner& at) {{");
         let walk = tiling.walk_runs(&spec.orders[C], 2 * tiling.vector, 1);
         let passes = self.begin_walk(C, &walk, strides);

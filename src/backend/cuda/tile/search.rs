@@ -95,8 +95,8 @@ impl Search<'_> {
         self.turn(best, [false, true], |knobs, bulk| knobs.bulk = bulk);
     }
 
-    /// The best start for one orientation and kind of instruction.
-    fn seed(&mut self, swapped: bool, warpgroup: bool) -> Option<Choice> {
+    /// The best start for one orientation, kind of instruction and way to fetch.
+    fn seed(&mut self, swapped: bool, warpgroup: bool, shifts: bool) -> Option<Choice> {
         let problem = &self.problems[usize::from(swapped)];
         let size = problem.tensors[A].dtype.size().max(problem.tensors[B].dtype.size()) as u16;
         let batched =
@@ -124,6 +124,7 @@ impl Search<'_> {
                 keeps: true,
                 defers: warpgroup,
                 bulk: true,
+                shifts,
             };
             let lean = Knobs {
                 stages: 2,
@@ -144,11 +145,15 @@ pub(crate) fn search(step: &Step, math: Math, hardware: &Hardware, may_split: bo
     let problems = [false, true].map(|swapped| Problem::new(step, math, swapped));
     let mut search = Search { problems, hardware, may_split, found: Vec::new() };
     let kinds: &[bool] = if math == Math::Half && hardware.arch == 90 { &[false, true] } else { &[false] };
+    let unaligned = [A, B].into_iter().any(|tensor| search.problems[0].unaligned_rows(tensor).is_some());
+    let ways: &[bool] = if unaligned && hardware.arch >= 80 { &[false, true] } else { &[false] };
     let mut starts = Vec::new();
     for (&warpgroup, swapped) in kinds.iter().flat_map(|kind| [(kind, false), (kind, true)]) {
-        if let Some(mut best) = search.seed(swapped, warpgroup) {
-            search.refine(&mut best);
-            starts.push(best);
+        for &shifts in ways {
+            if let Some(mut best) = search.seed(swapped, warpgroup, shifts) {
+                search.refine(&mut best);
+                starts.push(best);
+            }
         }
     }
     if let Some(best) = starts.iter_mut().min_by(|x, y| x.seconds.total_cmp(&y.seconds)) {

@@ -1,4 +1,45 @@
-// Stores for runs of the result that start anywhere in device memory. In shared memory they start on a vector.
+// Runs of elements that start anywhere in device memory. In shared memory they start on a vector.
+
+// The vector that starts this even number of bytes into `low`, and goes on in `high`.
+DEVICE uint4 shift(uint4 low, uint4 high, int bytes) {
+    unsigned words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < 6; i++) words[i] = bytes & 8 ? words[i + 2] : words[i];
+#pragma unroll
+    for (int i = 0; i < 5; i++) words[i] = bytes & 4 ? words[i + 1] : words[i];
+#pragma unroll
+    for (int i = 0; i < 4; i++) words[i] = __funnelshift_r(words[i], words[i + 1], (bytes & 2) * 8);
+    return uint4{words[0], words[1], words[2], words[3]};
+}
+
+// The bytes from the aligned vector before `at`.
+DEVICE int lag(const void* at) { return (unsigned)(unsigned long long)at % 16; }
+
+// Three bits for each stage keep the offset of its box, as far as alignment goes.
+DEVICE void remember(unsigned& starts, int stage, unsigned offset) {
+    starts = (starts & ~(7 << 3 * stage)) | offset % 8 << 3 * stage;
+}
+DEVICE int recall(unsigned starts, int stage) { return starts >> 3 * stage & 7; }
+
+// Starts the copy of the aligned vector that holds `from`, and at the end of a row that of the next one too. The row has
+// `left` more 16-bit elements, and what lies after them becomes zero.
+DEVICE void copy_around(int to, bool last, int beyond, const void* from, int left) {
+    const char* vector = (const char*)from - lag(from);
+    int valid = 2 * left + lag(from);
+    copy_part<16>(to, vector, min(max(valid, 0), 16));
+    if (last) copy_part<16>(beyond, vector + 16, min(max(valid - 16, 0), lag(from)));
+}
+
+// The elements that belong where this thread's `copy_around` went. The first `COUNT` threads all call it.
+template <int COUNT> DEVICE uint4 load_shifted(bool in_box, int at, bool last, int beyond, int bytes) {
+    unsigned lanes = COUNT % 32 == 0 || threadIdx.x < COUNT / 32 * 32 ? ~0u : (1u << COUNT % 32) - 1;
+    uint4 low = {};
+    if (in_box) low = *(const uint4*)(shared + at);
+    uint4 high = {__shfl_down_sync(lanes, low.x, 1), __shfl_down_sync(lanes, low.y, 1),
+                  __shfl_down_sync(lanes, low.z, 1), __shfl_down_sync(lanes, low.w, 1)};
+    if (in_box && last) high = *(const uint4*)(shared + beyond);
+    return shift(low, high, bytes);
+}
 
 #define VECTOR (16 / (int)sizeof(C))
 
@@ -8,17 +49,9 @@ DEVICE int lead(const C* at) { return (0u - (unsigned)(unsigned long long)at) % 
 // Stores the first aligned vector from `to` on, if it is among the `left` elements that the run still has. `low` holds
 // the elements for `to`, and those that follow are at `next` in shared memory.
 DEVICE void store_shifted(C* to, uint4 low, int next, int left) {
-    int skip = lead(to), bytes = skip * sizeof(C);
+    int skip = lead(to);
     if (skip + VECTOR > left) return;
-    uint4 high = *(const uint4*)(shared + next);
-    unsigned words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-    for (int i = 0; i < 6; i++) words[i] = bytes & 8 ? words[i + 2] : words[i];
-#pragma unroll
-    for (int i = 0; i < 5; i++) words[i] = bytes & 4 ? words[i + 1] : words[i];
-#pragma unroll
-    for (int i = 0; i < 4; i++) words[i] = __funnelshift_r(words[i], words[i + 1], (bytes & 2) * 8);
-    __stwb((uint4*)(to + skip), uint4{words[0], words[1], words[2], words[3]});
+    __stwb((uint4*)(to + skip), shift(low, *(const uint4*)(shared + next), skip * sizeof(C)));
 }
 
 // Stores one of the elements that no aligned vector of the run has. Numbers from `VECTOR` on are those at its end.

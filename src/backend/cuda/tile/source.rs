@@ -11,7 +11,7 @@ use crate::program::Role;
 /// The name of the entry point.
 pub(crate) const ENTRY: &str = "einfold_tile";
 
-const NAMES: [&str; 4] = ["a", "b", "c", "d"];
+pub(super) const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 
 /// Appends a formatted line.
 macro_rules! emit {
@@ -38,9 +38,13 @@ pub(crate) fn source(spec: &Spec) -> String {
     writer.types();
     writer.locate(false);
     writer.locate(true);
+    if [A, B, C].into_iter().any(|tensor| spec.tiling.is_shifted(tensor)) {
+        writer.text += include_str!("shifted.cuh");
+    }
     for tensor in [A, B] {
         writer.fetch(tensor);
         writer.deposit(tensor);
+        writer.align(tensor);
         if spec.tiling.is_bulk() {
             writer.fetch_boxes(tensor);
         }
@@ -57,7 +61,7 @@ pub(crate) fn source(spec: &Spec) -> String {
     writer.text + include_str!("epilogue.cuh") + include_str!("products.cuh") + include_str!("kernel.cuh")
 }
 
-fn joined(parts: impl Iterator<Item = String>, separator: &str, empty: &str) -> String {
+pub(super) fn joined(parts: impl Iterator<Item = String>, separator: &str, empty: &str) -> String {
     let parts: Vec<String> = parts.collect();
     if parts.is_empty() { empty.into() } else { parts.join(separator) }
 }
@@ -166,7 +170,7 @@ impl Writer<'_> {
             let vector = bits(2 * spec.tiling.operands[tensor].vector);
             emit!(self, "    {vector} {}[{}];", NAMES[tensor], spec.walk(tensor).passes());
         }
-        emit!(self, "}};");
+        emit!(self, "    unsigned starts[2];\n}};");
     }
 
     pub fn stride(&self, tensor: usize, axis: usize) -> String {
@@ -226,7 +230,7 @@ impl Writer<'_> {
             let legs = || walk.legs.iter().zip(walk.pass(number));
             let cut = legs().filter(|(leg, at)| at + leg.span() > leg.length);
             // A shifted run checks its own end.
-            let shifted = usize::from(tensor == C && !self.spec.tiling.shifted.is_empty());
+            let shifted = usize::from(self.spec.tiling.is_shifted(tensor));
             let ragged = legs().skip(shifted).filter(|(leg, _)| self.spec.axes[leg.axis].ragged);
             let moves = legs().zip(walk.pass(number.saturating_sub(1))).filter(|((_, at), before)| at != before);
             Pass {
@@ -240,81 +244,6 @@ impl Writer<'_> {
             }
         };
         (0..walk.passes()).map(pass).collect()
-    }
-
-    fn operand_strides(&self, tensor: usize) -> Vec<usize> {
-        (0..self.spec.axes.len()).map(|axis| self.spec.axis_stride(tensor, axis)).collect()
-    }
-
-    /// The offset of an operand's element from `shared`.
-    fn address(&self, tensor: usize, place: &str) -> String {
-        match self.spec.tiling.math {
-            Math::Warpgroup | Math::Planes => {
-                let operand = &self.spec.tiling.operands[tensor];
-                format!("stage + swizzle<{}, {}>({place})", operand.rows, operand.width)
-            }
-            _ => format!("stage + {place}"),
-        }
-    }
-
-    /// The function that starts to load an operand's box.
-    fn fetch(&mut self, tensor: usize) {
-        let (name, operand, walk) = (NAMES[tensor], self.spec.tiling.operands[tensor], self.spec.walk(tensor));
-        let (size, vector) = (self.spec.dtypes[tensor].size(), operand.vector);
-        emit!(self, "DEVICE void fetch_{name}(const Parameters& p, const Corner& at, int stage, Held& held) {{");
-        let passes = self.begin_walk(tensor, &walk, &self.operand_strides(tensor));
-        emit!(self, "    auto from = p.{name} + (at.{name} + offset);");
-        for (number, Pass { in_box, inside, place, advance, along }) in passes.into_iter().enumerate() {
-            let (to, bytes) = (self.address(tensor, &place), vector * size);
-            emit!(self, "    from += {advance};");
-            if operand.held {
-                let load = format!("*(const {}*)from", bits(bytes));
-                emit!(self, "    held.{name}[{number}] = {{}};");
-                emit!(self, "    if ({in_box} && {inside}) held.{name}[{number}] = {load};");
-            } else if self.spec.short[tensor] {
-                let valid = format!("min(at.left[{0}] - x{0} - {along}, {vector}) * {size}", walk.legs[0].axis);
-                emit!(self, "    if ({in_box}) copy_part<{bytes}>({to}, from, {inside} ? {valid} : 0);");
-            } else {
-                emit!(self, "    if ({in_box}) copy<{bytes}>({to}, from, {inside});");
-            }
-        }
-        emit!(self, "}}");
-    }
-
-    /// The same by the tensor memory accelerator. It does nothing for a resident operand.
-    fn fetch_boxes(&mut self, tensor: usize) {
-        let (spec, name, tile) = (self.spec, NAMES[tensor], &self.spec.tiling.tile);
-        let parameters = "const Parameters& p, const Corner& at, int stage, const Map& map, int barrier";
-        emit!(self, "DEVICE void fetch_boxes_{name}({parameters}) {{");
-        if let Some(boxes) = &spec.tiling.boxes[tensor] {
-            for number in 0..boxes.count(tile) {
-                let place: usize =
-                    boxes.corner(tile, number).map(|(axis, at)| at * spec.axis_stride(tensor, axis)).sum();
-                let corner =
-                    boxes.corner(tile, number).map(|(axis, at)| format!("p.extents[{axis}] - at.left[{axis}] + {at}"));
-                let to = self.address(tensor, &place.to_string());
-                emit!(self, "    copy_box({to}, map, barrier, {});", joined(corner, ", ", ""));
-            }
-        }
-        emit!(self, "}}");
-    }
-
-    /// The function that moves an operand's box from registers to shared memory, if it takes that way.
-    fn deposit(&mut self, tensor: usize) {
-        let (name, operand, walk) = (NAMES[tensor], self.spec.tiling.operands[tensor], self.spec.walk(tensor));
-        emit!(self, "DEVICE void deposit_{name}(const Parameters& p, int stage, const Held& held) {{");
-        if operand.held {
-            let strides = self.operand_strides(tensor);
-            let apart = walk.legs.first().map_or(0, |leg| strides[leg.axis]);
-            for (number, pass) in self.begin_walk(tensor, &walk, &strides).into_iter().enumerate() {
-                for lane in 0..operand.vector {
-                    let to = self.address(tensor, &format!("{} + {}", pass.place, lane * apart));
-                    let value = format!("half_of(held.{name}[{number}], {lane})");
-                    emit!(self, "    if ({}) *(unsigned short*)(shared + {to}) = {value};", pass.in_box);
-                }
-            }
-        }
-        emit!(self, "}}");
     }
 
     /// Hopper's product of 64 rows by all the columns. The instruction names each register, so it is generated.

@@ -75,7 +75,8 @@ impl Spec {
         };
         let is_short = |tensor: usize| {
             let vector = tiling.operands[tensor].vector;
-            problem.unit_axis(tensor).is_some_and(|axis| !problem.axes[axis].extent.is_multiple_of(vector))
+            let ends_early = |axis: usize| !problem.axes[axis].extent.is_multiple_of(vector);
+            problem.unit_axis(tensor).is_some_and(ends_early) && !tiling.is_shifted(tensor)
         };
         Spec {
             axes: axes.collect(),

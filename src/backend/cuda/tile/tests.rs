@@ -23,6 +23,7 @@ pub(crate) fn random_choice(step: &Step, math: Math, hardware: &Hardware, rng: &
             keeps: rng.bool(),
             defers: rng.bool(),
             bulk: rng.u8(..4) > 0,
+            shifts: rng.bool(),
         };
         let problem = Problem::new(step, math, knobs.swapped);
         if let Some(tiling) = Tiling::new(&problem, &knobs, hardware) {
@@ -56,7 +57,7 @@ fn offsets(spec: &Spec, tensor: usize, stride: impl Fn(usize) -> isize) -> Vec<i
 #[test]
 fn vectors_are_contiguous_and_aligned_in_device_memory() {
     for (problem, spec) in specs(500) {
-        for tensor in [A, B, C].into_iter().filter(|&tensor| tensor != C || spec.tiling.shifted.is_empty()) {
+        for tensor in [A, B, C].into_iter().filter(|&tensor| !spec.tiling.is_shifted(tensor)) {
             let Some(&first) = spec.walk(tensor).legs.first().filter(|leg| leg.width > 1) else { continue };
             assert_eq!(problem.axes[first.axis].strides[tensor], 1);
             let offsets = offsets(&spec, tensor, |axis| problem.axes[axis].strides[tensor]);

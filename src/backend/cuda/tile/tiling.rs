@@ -4,7 +4,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::bulk::{BARRIER_BYTES, Boxes};
 pub(super) use super::problem::Math;
-use super::problem::{A, B, C, Order, Problem};
+use super::problem::{A, B, C, HALVES, Order, Problem};
 use super::walk::Walk;
 use crate::backend::cuda::hardware::Hardware;
 use crate::program::{ALIGNMENT, Role};
@@ -45,6 +45,8 @@ pub(crate) struct Knobs {
     pub defers: bool,
     /// Whether the tensor memory accelerator fetches the operands, if it can.
     pub bulk: bool,
+    /// Whether 16-bit operands with unaligned rows are shifted, if they can be.
+    pub shifts: bool,
 }
 
 /// How an operand's part of a tile gets to shared memory, and how it lies there.
@@ -56,6 +58,8 @@ pub(super) struct Operand {
     pub vector: usize,
     /// Whether elements pass through registers, being too small for an asynchronous copy.
     pub held: bool,
+    /// Whether its rows arrive as the vectors that are aligned in device memory, and are then shifted into place.
+    pub shifted: bool,
     /// Whether all tiles use the same elements, which are then loaded once.
     pub resident: bool,
     /// The stages of shared memory that it has: if it is resident, one for each step.
@@ -67,7 +71,7 @@ pub(super) struct Operand {
     pub width: usize,
     /// The bytes from one matrix of a batch to the next.
     pub matrix: usize,
-    /// The bytes of one stage.
+    /// The bytes of one stage. After the matrices, each shifted row has room for one more vector.
     pub bytes: usize,
 }
 
@@ -129,11 +133,18 @@ fn cut(extent: usize, granule: usize, room: usize) -> usize {
 }
 
 /// Grows the box along `axes` while the role has at most `limit` elements. With `run` it stops where a run would end.
-fn grow(problem: &Problem, tile: &mut [usize], axes: impl Iterator<Item = usize> + Clone, limit: usize, run: bool) {
+fn grow(
+    problem: &Problem,
+    granules: &[usize],
+    tile: &mut [usize],
+    axes: impl Iterator<Item = usize> + Clone,
+    limit: usize,
+    run: bool,
+) {
     let mut size: usize = axes.clone().map(|axis| tile[axis]).product();
     for index in axes {
         let (axis, others) = (&problem.axes[index], size / tile[index]);
-        tile[index] = tile[index].max(cut(axis.extent, axis.granule, limit / others));
+        tile[index] = tile[index].max(cut(axis.extent, granules[index], limit / others));
         size = others * tile[index];
         if run && tile[index] < axis.extent {
             break;
@@ -151,12 +162,13 @@ impl Tiling {
     pub fn new(problem: &Problem, knobs: &Knobs, hardware: &Hardware) -> Option<Tiling> {
         let math = if knobs.warpgroup { Math::Warpgroup } else { problem.math };
         let mut tile: PerAxis = smallvec![1; problem.axes.len()];
+        let granules = problem.granules(knobs.shifts);
         for (index, role) in ROLES.into_iter().enumerate() {
             let [first, second] = SERVED[index].map(|tensor| problem.axes_of(tensor, role));
             let limit = usize::from(knobs.limits[index]);
-            grow(problem, &mut tile, first.clone(), limit.min(knobs.leads[index].into()), true);
-            grow(problem, &mut tile, second, limit, true);
-            grow(problem, &mut tile, first, limit, false);
+            grow(problem, &granules, &mut tile, first.clone(), limit.min(knobs.leads[index].into()), true);
+            grow(problem, &granules, &mut tile, second, limit, true);
+            grow(problem, &granules, &mut tile, first, limit, false);
         }
         let (mut weights, mut sizes) = Self::flatten(problem, &tile, knobs.staged);
         if let Some(axis) = problem.plane_axis() {
@@ -183,6 +195,9 @@ impl Tiling {
             each,
         };
         tiling.operands = [A, B].map(|tensor| tiling.operand(problem, tensor, knobs.keeps));
+        for tensor in [A, B].into_iter().filter(|_| knobs.shifts) {
+            tiling.shift(problem, tensor);
+        }
         if let Some(axis) = problem.unit_axis(C) {
             let whole =
                 1 << (problem.tensors[C].vector | tiling.tile[axis] | problem.axes[axis].extent).trailing_zeros();
@@ -287,7 +302,23 @@ impl Tiling {
         };
         let resident = problem.tensors[tensor].axes().all(|axis| kept(axis) || !self.loops(problem, axis));
         let stages = if resident { self.count(problem, true) } else { self.stages };
-        Operand { k_minor, vector, held, resident, stages, rows, pitch, width, matrix, bytes: matrix * self.padded(G) }
+        let bytes = matrix * self.padded(G);
+        Operand { k_minor, vector, held, shifted: false, resident, stages, rows, pitch, width, matrix, bytes }
+    }
+
+    /// Makes an operand a shifted one, if its rows are whole vectors in shared memory and one warp can take each.
+    fn shift(&mut self, problem: &Problem, tensor: usize) {
+        let suits = |&axis: &usize| {
+            self.weights[axis] == 1 && self.tile[axis].is_multiple_of(HALVES) && self.tile[axis] <= 32 * HALVES
+        };
+        if self.operands[tensor].resident || problem.unaligned_rows(tensor).filter(suits).is_none() {
+            return;
+        }
+        self.operands[tensor] = Operand { vector: HALVES, held: false, shifted: true, ..self.operands[tensor] };
+        let walk = self.walk(tensor, &problem.tensors[tensor].order);
+        // A swizzled matrix starts on a whole period of its pattern.
+        let boundary = if self.math.is_warpgroup() { 1024 } else { ALIGNMENT };
+        self.operands[tensor].bytes += (walk.passes() * walk.rows() * ALIGNMENT).next_multiple_of(boundary);
     }
 
     /// The axes of the result's runs, if those are long enough to be shifted.
@@ -306,6 +337,10 @@ impl Tiling {
         if length * problem.tensors[C].dtype.size() < SHORTEST_SHIFTED { Order::new() } else { axes }
     }
 
+    pub fn is_shifted(&self, tensor: usize) -> bool {
+        self.operands.get(tensor).map_or(!self.shifted.is_empty(), |operand| operand.shifted)
+    }
+
     /// The elements in a shifted run.
     pub fn shifted_length(&self) -> usize {
         self.shifted.iter().map(|&axis| self.tile[usize::from(axis)]).product()
@@ -314,8 +349,11 @@ impl Tiling {
     /// How threads move the box of a tensor whose axes have this order. A shifted run counts as its first axis.
     pub fn walk(&self, tensor: usize, order: &Order) -> Walk {
         match tensor {
-            C if !self.shifted.is_empty() => {
+            C if self.is_shifted(C) => {
                 self.walk_runs(order, self.shifted_length().next_multiple_of(self.vector), self.vector)
+            }
+            A | B if self.is_shifted(tensor) => {
+                Walk::with_rows_in_warps(order.iter().map(|&axis| axis.into()), &self.tile, HALVES, self.threads())
             }
             _ => {
                 let vector = self.operands.get(tensor).map_or(self.vector, |operand| operand.vector);
@@ -444,6 +482,7 @@ impl Operand {
         k_minor: true,
         vector: 1,
         held: false,
+        shifted: false,
         resident: false,
         stages: 0,
         rows: 0,

@@ -45,6 +45,25 @@ impl Walk {
         Walk { legs: order.filter(|&axis| tile[axis] > 1).map(leg).collect() }
     }
 
+    /// A walk that gives each row along the first axis a power of two of threads, so that it lies in one warp.
+    pub fn with_rows_in_warps(
+        order: impl Iterator<Item = usize> + Clone,
+        tile: &[usize],
+        vector: usize,
+        threads: usize,
+    ) -> Walk {
+        let mut padded = SmallVec::<[usize; 8]>::from(tile);
+        order.clone().take(1).for_each(|axis| padded[axis] = tile[axis].next_power_of_two());
+        let mut walk = Walk::new(order, &padded, vector, threads);
+        walk.legs.iter_mut().for_each(|leg| leg.length = tile[leg.axis]);
+        walk
+    }
+
+    /// The rows along the first axis that one pass takes.
+    pub fn rows(&self) -> usize {
+        self.legs.iter().skip(1).map(|leg| leg.threads).product()
+    }
+
     /// The threads that take part.
     pub fn threads(&self) -> usize {
         self.legs.iter().map(|leg| leg.threads).product()
