@@ -63,6 +63,8 @@ fn own_terms<'b>(
     inputs: &[Walk<'b, '_>],
     (part, lane): (Expr<'b>, Expr<'b>),
 ) -> Vec<Value<'b>> {
+    // To fit more blocks, the compiler would wait for a turn's loads a few at a time.
+    b.resident_blocks(1);
     let reduced = step.kept..step.extents.len();
     let start = part * b.param(shape.chunk);
     let end = (start + b.param(shape.chunk)).min(b.param(shape.tiling.items(&reduced)));

@@ -61,7 +61,7 @@ impl Builder {
         let kernel = Kernel {
             name,
             threads,
-            resident_blocks: 1,
+            resident_blocks: None,
             index: if wide { Ty::I64 } else { Ty::I32 },
             buffers: Vec::new(),
             arrays: Vec::new(),
@@ -85,7 +85,7 @@ impl Builder {
 
     /// Asks the compiler to leave registers for this many blocks on a multiprocessor.
     pub fn resident_blocks(&self, blocks: usize) {
-        self.state.borrow_mut().launch.kernel.resident_blocks = blocks;
+        self.state.borrow_mut().launch.kernel.resident_blocks = Some(blocks);
     }
 
     /// Ends the kernel.

@@ -238,8 +238,9 @@ pub(crate) struct Kernel {
     /// An identifier: the name of the entry point.
     pub name: &'static str,
     pub threads: usize,
-    /// How many blocks should fit on a multiprocessor together: a hint that caps registers.
-    pub resident_blocks: usize,
+    /// How many blocks should fit on a multiprocessor together: a hint that caps registers. Without it the compiler
+    /// aims at many.
+    pub resident_blocks: Option<usize>,
     /// `I32` or `I64`.
     pub index: Ty,
     pub buffers: Vec<Buffer>,

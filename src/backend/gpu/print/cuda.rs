@@ -52,7 +52,7 @@ pub(crate) fn source(kernel: &Kernel) -> String {
     });
     let parameters = kernel.parameters.iter().enumerate().map(|(number, &ty)| format!("{} p{number}", name(ty)));
     let signature = buffers.chain(parameters).collect::<Vec<_>>().join(", ");
-    let resident = if kernel.resident_blocks > 1 { format!(", {}", kernel.resident_blocks) } else { String::new() };
+    let resident = kernel.resident_blocks.map_or(String::new(), |blocks| format!(", {blocks}"));
     let mut text = dialect.helpers.concat();
     text += &format!("extern \"C\" __global__ void __launch_bounds__({}{resident})\n", kernel.threads);
     text += &format!("{}({signature}) {{\n", kernel.name);
