@@ -1,6 +1,6 @@
 //! Keeping every tensor near 1, and the powers that were taken out apart from it.
 //!
-//! Each tensor is multiplied by the reciprocal of its largest magnitude. The device writes those factors to one buffer,
+//! Each tensor is multiplied by the reciprocal of its largest finite part. The device writes those factors to one buffer,
 //! so it is waited for only once, at the end.
 
 use smallvec::{SmallVec, smallvec};
@@ -22,8 +22,8 @@ impl Scale {
     const ONE: Scale = Scale { fraction: 1.0, exponent: 0 };
 
     fn divided_by(self, factor: f64) -> Scale {
-        // A factor that is 0 or NaN came from an infinity or a NaN, which the result then shows by itself.
-        if !factor.is_normal() {
+        // A factor that no step wrote is still 0.
+        if factor == 0.0 {
             return self;
         }
         let quotient = self.fraction / factor;
@@ -74,7 +74,7 @@ impl Factors {
                 count += 1;
                 let (factor, slot) = (graph.intermediate(Modes::new(), dtype), scalar_argument(graph, first + count));
                 let scaled = graph.intermediate(graph.values[read.value].modes.clone(), like.compute);
-                let magnitudes = smallvec![Read { unary: Unary::Abs, conjugate: false, ..*read }, Read::plain(tiny)];
+                let magnitudes = smallvec![Read { unary: Unary::Size, conjugate: false, ..*read }, Read::plain(tiny)];
                 graph.nodes.extend([
                     Node {
                         reducer: Reducer::Max,

@@ -32,8 +32,8 @@ pub(crate) struct Access {
 
 /// A load and its prologue: `scale · unary(convert(element))`, in the compute dtype.
 ///
-/// Conversion is NumPy's `astype`. A complex element never meets a real compute dtype, unless `unary` is `Abs`,
-/// which then comes first.
+/// Conversion is NumPy's `astype`. A complex element never meets a real compute dtype, unless `unary` is a
+/// magnitude, which then comes first.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Input {
     pub access: Access,

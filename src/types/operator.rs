@@ -31,6 +31,17 @@ pub enum Unary {
     Reciprocal,
     /// The complex conjugate.
     Conjugate,
+    /// For the engine's own use: what to divide by to bring a finite number near 1, and 0 for any other. It is the larger
+    /// magnitude of the parts, but no more than has a normal reciprocal.
+    #[doc(hidden)]
+    Size,
+}
+
+impl Unary {
+    /// Whether it makes a real number of a complex one.
+    pub(crate) fn is_magnitude(self) -> bool {
+        matches!(self, Unary::Abs | Unary::Size)
+    }
 }
 
 /// An operator that joins two elements.

@@ -185,6 +185,39 @@ fn rescaling_reaches_far_outside_the_dtype() {
 }
 
 #[test]
+fn rescaling_takes_the_largest_numbers_and_spares_the_neighbours_of_infinity_and_nan() {
+    for (device, slices) in devices().into_iter().flat_map(|device| [(device.clone(), 1), (device, 2)]) {
+        let run = |expression: &str, values: [f64; 4], dtype: DType| {
+            let rank = [4 / (1 + usize::from(dtype.is_complex()))];
+            let real = if [DType::F32, DType::C64].contains(&dtype) { DType::F32 } else { DType::F64 };
+            let parts = Tensor::from_vec(values.to_vec(), &[4]).unwrap().cast(real).unwrap();
+            let x = Tensor::from_bytes(&parts.to_bytes().unwrap(), &rank, dtype).unwrap().to(&device).unwrap();
+            let two = Tensor::from_vec(vec![2.0f32; rank[0]], &rank).unwrap().to(&device).unwrap();
+            let einsum = Einsum::parse(expression).unwrap().rescale(true).min_slices(slices);
+            let plan = einsum.plan(&[x.desc(), two.desc(), two.desc()], &device).unwrap();
+            let (mantissa, exponent) = plan.job(&[&x, &two, &two]).run_rescaled().unwrap();
+            let bytes = mantissa.cast(if dtype.is_complex() { DType::C128 } else { DType::F64 }).unwrap().to_bytes();
+            let log = |part: &[u8]| f64::from_ne_bytes(part.try_into().unwrap()).log2() + exponent as f64;
+            bytes.unwrap().chunks(8).map(log).collect::<Vec<f64>>()
+        };
+        let near = |got: f64, want: f64| assert!((got - want).abs() < 1e-5, "{got} for {want} on {device}");
+        for (dtype, top) in [DType::F32, DType::C64]
+            .map(|dtype| (dtype, f64::from(f32::MAX)))
+            .into_iter()
+            .chain([DType::F64, DType::C128].map(|dtype| (dtype, f64::MAX)))
+        {
+            near(run("i,i,i->", [top; 4], dtype)[0], top.log2() + if dtype.is_complex() { 3.0 } else { 4.0 });
+            for special in [f64::INFINITY, f64::NAN] {
+                let got = run("i,i,i->i", [1.0, 8.0, special, 1.0], dtype);
+                near(got[0], 2.0);
+                near(got[1], 5.0);
+                assert!(got[2].is_nan() || (got[2] == special && special.is_infinite()), "{got:?} on {device}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_rescaled_open_result_is_the_plain_one() {
     let problem = Problem::new("ab,bcx,cd->da", &[&[5, 7], &[7, 3, 2], &[3, 9]], DType::F64, &Device::cpu());
     let plan = problem.einsum.clone().rescale(true).max_elements(8).plan(&problem.descs(), &Device::cpu()).unwrap();

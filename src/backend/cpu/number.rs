@@ -247,6 +247,8 @@ macro_rules! floats {
                     Unary::Sigmoid => 1.0 / (1.0 + (-self).exp()),
                     Unary::Relu => self.greatest(0.0),
                     Unary::Reciprocal => 1.0 / self,
+                    Unary::Size if self.is_finite() => self.abs().min(0.25 / Self::MIN_POSITIVE),
+                    Unary::Size => 0.0,
                 }
             }
             fn log_add_exp(self, other: Self) -> Self {
@@ -325,6 +327,7 @@ macro_rules! floats {
                     Unary::Sigmoid => one.divide(one + (-self).exp()),
                     Unary::Relu => self.greatest(Complex::from(0.0)),
                     Unary::Reciprocal => one.divide(self),
+                    Unary::Size => self.re.apply(unary).max(self.im.apply(unary)).into(),
                 }
             }
             fn log_add_exp(self, other: Self) -> Self {

@@ -154,6 +154,7 @@ pub(super) fn unary(isa: Isa, dtype: DType, unary: Unary) -> Pass {
     each! {
         Negate: F32 f32, F64 f64;
         Abs: F32 f32, F64 f64;
+        Size: F32 f32, F64 f64, C64 Complex32, C128 Complex64;
         Relu: F32 f32, F64 f64;
         Sqrt: F32 f32, F64 f64;
         Reciprocal: F32 f32, F64 f64;
@@ -176,7 +177,7 @@ fn any_unary<T: Number>(unary: Unary) -> Pass {
             match unary {$(Unary::$name => |to, from, _, count| unsafe { each::<T>(to, from, count, Unary::$name) },)*}
         };
     }
-    select!(Identity Negate Abs Sqrt Exp Log Sin Cos Tanh Sigmoid Relu Reciprocal Conjugate)
+    select!(Identity Negate Abs Sqrt Exp Log Sin Cos Tanh Sigmoid Relu Reciprocal Conjugate Size)
 }
 
 struct Conversion<F, T>(PhantomData<(F, T)>);

@@ -136,8 +136,8 @@ impl Loader {
     pub fn new(isa: Isa, input: &Input, compute: DType, work: DType, frames: &[Frame]) -> Loader {
         let chain = Chain::new(isa, input.access.dtype);
         let chain = chain.unary(if input.conjugate { Unary::Conjugate } else { Unary::Identity });
-        let chain = if input.unary == Unary::Abs && input.access.dtype.is_complex() && !compute.is_complex() {
-            chain.unary(Unary::Abs).convert(compute)
+        let chain = if input.unary.is_magnitude() && input.access.dtype.is_complex() && !compute.is_complex() {
+            chain.unary(input.unary).convert(compute)
         } else {
             chain.convert(compute).unary(input.unary)
         };
@@ -238,7 +238,7 @@ fn unary_cycles(unary: Unary, vector: f64) -> f64 {
     match unary {
         Unary::Identity => 0.0,
         Unary::Negate | Unary::Abs | Unary::Relu | Unary::Conjugate => vector,
-        Unary::Sqrt | Unary::Reciprocal => 6.0 * vector,
+        Unary::Sqrt | Unary::Reciprocal | Unary::Size => 6.0 * vector,
         _ => 15.0,
     }
 }

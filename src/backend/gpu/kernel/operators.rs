@@ -23,8 +23,8 @@ impl Builder {
     /// A loaded element of `input`, after its prologue.
     pub fn prologue<'b>(&'b self, input: &Input, compute: DType, element: Value<'b>) -> Value<'b> {
         let element = if input.conjugate { element.conjugate() } else { element };
-        let value = if input.unary == Unary::Abs && element.dtype.is_complex() && !compute.is_complex() {
-            element.unary(Unary::Abs).convert(compute)
+        let value = if input.unary.is_magnitude() && element.dtype.is_complex() && !compute.is_complex() {
+            element.unary(input.unary).convert(compute)
         } else {
             element.convert(compute).unary(input.unary)
         };
@@ -132,6 +132,8 @@ impl<'b> Value<'b> {
             (Unary::Sigmoid, _) => {
                 one().binary(Binary::Add, self.unary(Unary::Negate).unary(Unary::Exp)).unary(Unary::Reciprocal)
             }
+            (Unary::Size, None) => self.map(size),
+            (Unary::Size, Some(y)) => Value::from_part(self.dtype, size(self.re).max(size(y))),
             (Unary::Abs, None) => self.map(|x| x.apply(Op::Abs)),
             (Unary::Sqrt, None) => self.map(|x| x.apply(Op::Sqrt)),
             (Unary::Exp, None) => self.map(|x| x.apply(Op::Exp)),
@@ -178,6 +180,13 @@ impl<'b> Value<'b> {
         };
         self.or_else(is_nan(self) | (wins & !is_nan(other)), other)
     }
+}
+
+fn size(x: Expr<'_>) -> Expr<'_> {
+    let least = if x.ty == Ty::F32 { f32::MIN_POSITIVE.into() } else { f64::MIN_POSITIVE };
+    let (magnitude, [most, infinity]) =
+        (x.apply(Op::Abs), [0.25 / least, f64::INFINITY].map(|n| x.builder.float(x.ty, n)));
+    (x.is_nan() | magnitude.equals(infinity)).select(x.like(0), magnitude.min(most))
 }
 
 /// `√(x² + y²)` without overflow in the squares.
