@@ -106,6 +106,28 @@ fn a_stopped_run_resumes_to_the_same_bits_and_other_operands_are_refused() {
 }
 
 #[test]
+fn a_checkpoint_tells_diagonals_apart_and_its_draft_harms_no_other_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let [file, taken, stale] = ["run", "run.partial", "run.partial.partial"].map(|name| folder.path().join(name));
+    std::fs::write(&taken, "notes").unwrap();
+    std::fs::write(&stale, &include_bytes!("../fixtures/checkpoint-v1")[..20]).unwrap();
+    let cube = Tensor::from_vec((0..8).collect::<Vec<i32>>(), &[2, 2, 2]).unwrap();
+    let weights = Tensor::from_vec(vec![1, 10], &[2]).unwrap();
+    let run = |expression: &str| {
+        let plan = Einsum::parse(expression)?.plan(&[cube.desc(), weights.desc()], &Device::cpu())?;
+        plan.job(&[&cube, &weights]).checkpoint(&file).run()?.to_vec::<i32>()
+    };
+    assert_eq!(run("iij,j->i").unwrap(), [10, 76]);
+    assert!(std::fs::read(&taken).unwrap() == b"notes" && !stale.exists());
+    for other in ["iji,j->i", "ijj,j->i"] {
+        assert!(run(other).unwrap_err().to_string().contains("other diagonals"));
+    }
+    assert_eq!(run("aab,b->a").unwrap(), [10, 76]);
+    std::fs::write(&file, include_bytes!("../fixtures/checkpoint-v1-diagonal")).unwrap();
+    assert_eq!(run("iij,j->i").unwrap(), [10, 76]);
+}
+
+#[test]
 fn a_checkpoint_of_version_1_resumes() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("run");

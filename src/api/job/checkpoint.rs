@@ -15,10 +15,13 @@ use crate::error::{Error, Result};
 use crate::order::file::Saved;
 use crate::order::{Network, json};
 use crate::plan::{self, Compiled};
+use crate::spec::Contraction;
 use crate::types::limits;
 
 const FORMAT: &str = "einfold-checkpoint";
 const VERSION: u64 = 1;
+/// The first bytes of every such file.
+const START: &[u8] = br#"{"checksum":""#;
 /// The file is written no more often than this, and for no more than a twentieth of the time.
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -31,14 +34,47 @@ pub(super) struct State {
 }
 
 /// Everything but the network that the result depends on.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 struct Identity {
+    /// A digest of the labels of the operands' axes, if some operand repeats one. Early files of version 1 lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    diagonals: Option<String>,
     dtype: String,
     little_endian: bool,
     operands: String,
     operation: String,
     rescaled: bool,
     slices: Option<[u64; 2]>,
+}
+
+impl Identity {
+    /// What this stored run has that is not as in `wanted`.
+    fn difference(&self, wanted: &Identity) -> Option<&'static str> {
+        let differences = [
+            (self.little_endian != wanted.little_endian, "a machine of the other byte order"),
+            (self.operands != wanted.operands || self.dtype != wanted.dtype, "other operands"),
+            (self.diagonals.is_some() && self.diagonals != wanted.diagonals, "other diagonals"),
+            (self.operation != wanted.operation, "another semiring or precision"),
+            (
+                self.rescaled != wanted.rescaled,
+                if self.rescaled { "a rescaled run" } else { "a run with no rescaling" },
+            ),
+            (self.slices != wanted.slices, "another range of slices"),
+        ];
+        differences.into_iter().find_map(|(differs, what)| differs.then_some(what))
+    }
+}
+
+/// A network has each label of an operand once, so it does not tell `iij` from `iji`.
+fn diagonals(spec: &Contraction) -> Option<String> {
+    let (mut digest, mut repeats) = (Digest::new(), false);
+    for input in &spec.inputs {
+        let modes = input.modes.iter().zip(input.desc.shape()).filter(|&(_, &extent)| extent > 1);
+        repeats |= modes.clone().count() > input.walk().0.len();
+        modes.for_each(|(&mode, _)| digest.add(&(mode as u64).to_le_bytes()));
+        digest.end_field();
+    }
+    repeats.then(|| digest.to_string())
 }
 
 #[derive(Deserialize, Serialize)]
@@ -91,6 +127,28 @@ fn open(file: &Path) -> Result<Option<(Header, File)>> {
     Ok(Some((header, opened)))
 }
 
+/// A new file beside `file`. It takes the place of a draft that a killed run left, and of nothing else.
+fn create_draft(file: &Path) -> io::Result<(PathBuf, File)> {
+    let is_draft = |path: &Path| {
+        let mut start = Vec::new();
+        let read = |file: File| file.take(START.len() as u64).read_to_end(&mut start);
+        path.symlink_metadata().is_ok_and(|entry| entry.is_file())
+            && File::open(path).and_then(read).is_ok()
+            && START.starts_with(&start)
+    };
+    let mut name = file.as_os_str().to_owned();
+    loop {
+        name.push(".partial");
+        if is_draft(name.as_ref()) {
+            fs::remove_file(&name)?;
+        }
+        match File::create_new(&name) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            created => return Ok((name.into(), created?)),
+        }
+    }
+}
+
 fn order(file: &Path, saved: Saved) -> Result<Order> {
     Order::from_saved(saved).map_err(|error| refuse(file, error.to_string()))
 }
@@ -117,6 +175,7 @@ impl Checkpoint {
         }
         let spec = &plan.spec;
         let identity = Identity {
+            diagonals: diagonals(spec),
             dtype: spec.compute.name().into(),
             little_endian: cfg!(target_endian = "little"),
             operands: digest.to_string(),
@@ -137,11 +196,8 @@ impl Checkpoint {
         let Header { checksum, chunks, done, exponent, run, .. } = header;
         let state = State { order: order(&self.file, header.order)?, chunks, done };
         state.order.network.check_same(&self.network).map_err(|_| self.refuse("it was made for another network"))?;
-        if run.operands != self.identity.operands {
-            return Err(self.refuse("it was made for other operands"));
-        }
-        if run != self.identity {
-            return Err(self.refuse(format!("it was made for another kind of run: {run:?}")));
+        if let Some(difference) = run.difference(&self.identity) {
+            return Err(self.refuse(format!("it was made for {difference}")));
         }
         let (mut digest, expected) = (state.digest(exponent), if done > 0 { bytes as u64 } else { 0 });
         let mut read = || {
@@ -192,13 +248,12 @@ impl Checkpoint {
         let mut line = serde_json::to_vec(&header).map_err(|error| failed(&self.file, &error.into()))?;
         line.push(b'\n');
         json::check_size(&line).map_err(|what| self.refuse(format!("the header for this network {what}")))?;
-        let mut draft = self.file.clone().into_os_string();
-        draft.push(".partial");
+        let (draft, mut file) = create_draft(&self.file).map_err(|error| failed(&self.file, &error))?;
         let write = || {
-            let mut file = File::create(&draft)?;
             file.write_all(&line)?;
             file.write_all(bytes)?;
             file.sync_all()?;
+            drop(file);
             fs::rename(&draft, &self.file)
         };
         if let Err(error) = write() {

@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use einfold::{DType, Device, Einsum, Operand, Order, Plan, Tensor, TensorDesc};
+use einfold::{DType, Device, Einsum, Error, Operand, Order, Plan, Tensor, TensorDesc};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::failure::{Outcome, note};
+use crate::failure::{Failure, Outcome, note};
 use crate::planner;
 
 /// A run that is shared out or checkpointed has at least this many slices, unless `--min-slices` says otherwise.
@@ -38,15 +38,21 @@ impl Flags {
         devices: &[Device],
     ) -> Outcome<Plan> {
         let mut einsum = einsum.rescale(self.rescale);
-        if let Some(order) = self.checkpoint.as_ref().map(Order::from_checkpoint).transpose()?.flatten() {
-            einsum = einsum.order(&order);
+        let stored = self.checkpoint.as_ref().map(Order::from_checkpoint).transpose()?.flatten();
+        if let Some(order) = &stored {
+            einsum = einsum.order(order);
         } else if devices.len() > 1 || self.checkpoint.is_some() {
             einsum = einsum.min_slices(planner.min_slices.unwrap_or(SLICES));
         }
         if let Some(least) = devices.iter().map(Device::total_memory).min().filter(|_| devices.len() > 1) {
             einsum = einsum.memory_limit(planner.memory_limit.unwrap_or(least / 2));
         }
-        Ok(einsum.plan(descs, &devices[0])?)
+        einsum.plan(descs, &devices[0]).map_err(|error| match (error, self.checkpoint.as_ref().zip(stored)) {
+            (Error::Path { reason, .. }, Some((file, _))) => {
+                Failure::bad_input(format!("cannot resume from {}: {reason}", file.display()))
+            }
+            (error, _) => error.into(),
+        })
     }
 
     /// A mantissa is at least f32.
