@@ -122,7 +122,8 @@ impl Plan {
 
     /// The time of a run by the device's cost model, which is a rough guide.
     pub fn modelled_seconds(&self) -> f64 {
-        self.compiled.seconds()
+        // A sum of no steps is -0.
+        self.compiled.seconds().abs()
     }
 
     /// The order and the slicing, to inspect or to save.

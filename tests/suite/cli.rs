@@ -133,6 +133,21 @@ mod unix {
     }
 
     #[test]
+    fn an_output_never_replaces_a_link_or_the_file_behind_a_descriptor() {
+        let folder = matrices();
+        let script = r#"set -e; run() { "$0" run --device cpu 'ij->j' a.npy "$@"; }
+            run -o sum.npy
+            ln -s absent.npy link; run -o link; test -L link; cmp sum.npy absent.npy
+            ln -s circle circle; run -o circle && exit 1; test -L circle
+            ln -s /dev/fd/1 stdout; echo first > log; run -o stdout >> log; run -o /dev/fd/3 3>> log
+            { echo first; cat sum.npy sum.npy; } | cmp - log
+            { rm gone; run -o stdout; } > gone; test -L stdout
+            run --rescale -o stdout > both; head -c 6 both | tail -c 5; tail -c 6 both"#;
+        let output = folder.shell(script);
+        assert_eq!(output.stdout, b"NUMPY* 2^2\n", "{}", String::from_utf8_lossy(&output.stderr));
+    }
+
+    #[test]
     fn tensors_pass_through_pipes() {
         let script = r#""$0" run --device cpu -o /dev/stdout 'ij->j' a.npy | "$0" run --device cpu j /dev/stdin"#;
         assert_eq!(String::from_utf8_lossy(&matrices().shell(script).stdout), "[3. 5. 7.]\n");

@@ -1,6 +1,6 @@
 //! Network files: `{"inputs": [[0, 1], [1, 2]], "output": [0, 2], "sizes": {"0": 4, "1": 5, "2": 6}}`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use einfold::{Einsum, Tensor};
@@ -61,6 +61,10 @@ impl Network {
             numbers.entry(label).or_insert(next);
         }
         let unknown = |label: &String| Failure::bad_input(format!("output label {label:?} is in no input"));
+        let mut seen = HashSet::new();
+        if let Some(label) = output.iter().find(|&label| !seen.insert(label)) {
+            return Err(Failure::bad_input(format!("output label {label:?} occurs more than once")));
+        }
         let number = |label: &String| numbers.get(label).copied().ok_or_else(|| unknown(label));
         let numbered = |term: &Vec<String>| term.iter().map(number).collect::<Outcome<Vec<i64>>>();
         let (terms, output) = (inputs.iter().map(numbered).collect::<Outcome<Vec<_>>>()?, numbered(&output)?);

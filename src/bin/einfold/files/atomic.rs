@@ -8,6 +8,8 @@ use tempfile::TempPath;
 
 use crate::failure::{Failure, Outcome};
 
+const MOST_LINKS: usize = 64;
+
 /// Checks that `path` names a place for a file.
 pub fn check(path: &Path) -> Outcome {
     if path.is_dir() {
@@ -19,15 +21,19 @@ pub fn check(path: &Path) -> Outcome {
     Ok(())
 }
 
-/// Lets `write` fill a temporary file, which then replaces `path` in one step. A device or a pipe is written directly.
+/// Lets `write` fill a temporary file, which then replaces `path` in one step. A device, a pipe or a file that
+/// is named by an open descriptor is written directly.
 pub fn write_whole(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Outcome {
     let replace = || {
-        let existing = fs::metadata(path).ok();
-        if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-            return write(&mut File::options().write(true).open(path)?);
-        }
         // A symbolic link keeps pointing at the result.
-        let target = fs::canonicalize(path).unwrap_or_else(|_| PathBuf::from(path));
+        let (target, existing) = (resolve(path)?, fs::metadata(path).ok());
+        if is_descriptor(&target) && target.ends_with("1") {
+            // Opening it again would lose the position that later lines go on from.
+            return write(&mut io::stdout()).and_then(|()| io::stdout().flush());
+        }
+        if is_descriptor(&target) || existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+            return write(&mut File::options().write(true).append(is_descriptor(&target)).open(path)?);
+        }
         let fill = |file: &mut File| {
             existing.map_or(Ok(()), |existing| file.set_permissions(existing.permissions()))?;
             write(file)?;
@@ -36,6 +42,20 @@ pub fn write_whole(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result
         temporary(folder(&target), fill)?.persist(&target).map_err(|failure| failure.error)
     };
     replace().map_err(|error| Failure::Other(format!("cannot write {}: {error}", path.display())))
+}
+
+/// Where symbolic links lead, whether or not a file is there. A descriptor is not followed.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    let follow = |link: &PathBuf| Some(folder(link).join(fs::read_link(link).ok().filter(|_| !is_descriptor(link))?));
+    match std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS).enumerate().last() {
+        Some((links, target)) if links + 1 < MOST_LINKS => Ok(target),
+        _ => Err(io::Error::other("its symbolic links go in a circle")),
+    }
+}
+
+/// Whether `path` is like `/dev/fd/1`.
+fn is_descriptor(path: &Path) -> bool {
+    fs::canonicalize("/dev/fd").is_ok_and(|own| fs::canonicalize(folder(path)).is_ok_and(|folder| folder == own))
 }
 
 /// A hidden file in `folder` that `fill` has written. Where it can, it gets a name only once it is whole, so that a kill
