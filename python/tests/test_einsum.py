@@ -1,6 +1,8 @@
 """`einsum` against NumPy's, beyond what NumPy's own tests cover."""
 
 import _thread
+import subprocess
+import sys
 import threading
 import time
 import tracemalloc
@@ -207,6 +209,33 @@ def test_numpy_arrays_on_a_gpu(device: str) -> None:
         assert_same(einfold.einsum("ij,jk", lay(a), b, device=device), a @ b)
     assert_same(einfold.einsum("ij,jk->", a, b, device=device), (a @ b).sum())
     assert_same(einfold.einsum("ij,jk", a, b, device=device, out=np.zeros((30, 50), "f4")), a @ b)
+
+
+FORK = """
+import os, signal, sys, numpy, einfold
+x = numpy.ones(3, "f4")
+try:
+    einfold.einsum("i,i", x, x, device=sys.argv[1])
+except RuntimeError as error:
+    sys.exit(f"skip: {error}")
+if os.fork() == 0:
+    signal.alarm(60)
+    try:
+        einfold.einsum("i,i", x, x, device=sys.argv[1])
+    except RuntimeError:
+        print("refused;", einfold.einsum("i,i", x, x), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@pytest.mark.parametrize("device", ["cuda", "wgpu"])
+def test_a_fork_cannot_use_the_gpu_but_can_use_the_cpu(device: str) -> None:
+    run = subprocess.run([sys.executable, "-c", FORK, device], capture_output=True, text=True)
+    if "skip: " in run.stderr:
+        pytest.skip(run.stderr.strip())
+    assert run.stdout == "refused; 3.0\n", run.stderr
 
 
 def test_auto_takes_the_cpu_where_its_gpu_lacks_the_dtype(monkeypatch: pytest.MonkeyPatch) -> None:

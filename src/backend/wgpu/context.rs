@@ -20,6 +20,8 @@ pub(crate) struct Context {
     pub capabilities: Capabilities,
     pub limits: Limits,
     pub(super) bounds: Bounds,
+    /// The process that has the driver's threads. A fork of it would wait for them for ever.
+    process: u32,
     /// The most blocks along one axis of the grid.
     pub(super) grid_side: usize,
     pub(super) uniform_alignment: usize,
@@ -45,6 +47,7 @@ impl Context {
             grid_side: given.max_compute_workgroups_per_dimension as usize,
             uniform_alignment: given.min_uniform_buffer_offset_alignment as usize,
             largest_buffer: given.max_buffer_size.min(capabilities.total_memory as u64) / 16 * 16,
+            process: std::process::id(),
             device,
             queue,
             capabilities,
@@ -65,6 +68,11 @@ impl Context {
         Error::OutOfMemory { device: self.capabilities.name.clone(), requested, total }
     }
 
+    fn check_process(&self) -> Result<()> {
+        let advice = "it was opened before this process was forked; spawn processes instead, or open it after the fork";
+        if self.process == std::process::id() { Ok(()) } else { Err(self.failure(advice)) }
+    }
+
     /// Runs `work`, and catches what wgpu would hand to the application's handler, which by default panics.
     pub(super) fn scoped<T>(&self, work: impl FnOnce() -> T) -> Result<T, wgpu::Error> {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
@@ -77,6 +85,7 @@ impl Context {
     }
 
     pub(super) fn guarded<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        self.check_process()?;
         self.scoped(work).map_err(|error| self.failure(error))
     }
 
@@ -85,6 +94,7 @@ impl Context {
     }
 
     pub(super) fn wait(&self, submission: wgpu::SubmissionIndex) -> Result<()> {
+        self.check_process()?;
         let until = wgpu::PollType::Wait { submission_index: Some(submission), timeout: None };
         // wgpu reports a device that is lost during the wait only by panicking.
         match catch_unwind(AssertUnwindSafe(|| self.device.poll(until))) {
