@@ -69,19 +69,27 @@ class Expression:
         if not constants:
             return _running.run(expression, operands, options, out, device=self._device)
         library = _libraries.owner([*operands, *constants.values()])
+        if out is not None and _may_widen(out, [*operands, *constants.values()]):
+            every = self._with_constants(operands, library)
+            return _running.run(expression, every, options, out, device=None if library else self._device)
         if library is None:
             arrays = _running.as_arrays(operands)
             result = _running.run_numpy(expression, arrays, options, None, "C", self._home(arrays), self._planner)
         else:
             adopted = [_libraries.adopt(library, index, operand) for index, operand in enumerate(operands)]
             if library.tracks([*adopted, *filter(library.owns, constants.values())]):
-                for position, constant in constants.items():
-                    adopted.insert(
-                        position, constant if library.owns(constant) else library.from_numpy(np.asarray(constant))
-                    )
-                return _running.run(expression, adopted, options, out)
+                return _running.run(expression, self._with_constants(adopted, library), options, out)
             result = _running.run_foreign(library, expression, adopted, options, planner=self._planner)
         return result if out is None else _running.run("...", [result], DEFAULT, out)
+
+    def _with_constants(self, operands: Sequence[Any], library: _libraries.Library | None) -> list[Any]:
+        """All the operands, for a run that cannot use the folded constants."""
+        every = list(operands)
+        for position, constant in self._constants.items():
+            if library is not None and not library.owns(constant):
+                constant = library.from_numpy(np.asarray(constant))
+            every.insert(position, constant)
+        return every
 
     def __repr__(self) -> str:
         constants = f", constants={list(self._constants)}" if self._constants else ""
@@ -89,6 +97,12 @@ class Expression:
 
     def _repr_html_(self) -> str:
         return self.plan._repr_html_()
+
+
+def _may_widen(out: Any, operands: Sequence[Any]) -> bool:
+    """Whether `out` may call for a wider dtype than that in which the constants were folded."""
+    dtypes = (operand.dtype for operand in operands if type(operand) is type(out))
+    return hasattr(out, "dtype") and out.dtype not in dtypes
 
 
 def _bound(

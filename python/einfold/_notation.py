@@ -12,6 +12,8 @@ _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _FIRST_WIDE, _LAST_CODE_POINT = 0x10000, 0x10FFFF
 # opt_einsum's `get_symbol` makes these too, which the engine takes for white space or pasted marks.
 _NOT_LABELS = re.compile("[\u1680\u2000-\u206f\u2192\u2212\u3000\ud800-\udfff\ufeff]")
+# Plain expressions but for their quotes or their arrow. The engine says what to type.
+_PASTED = re.compile("[\u2018\u201c][ -~]*[\u2019\u201d]|[A-Za-z.,() ]*(\u2192|[\u2010-\u2015\u2212]>)[A-Za-z. ]*")
 
 Call = tuple[str, tuple[Any, ...]]
 
@@ -43,7 +45,7 @@ def opt_einsum_call(arguments: tuple[Any, ...]) -> Call:
 
 @functools.lru_cache(maxsize=64)
 def _with_valid_labels(text: str) -> str:
-    if not _NOT_LABELS.search(text):
+    if not _NOT_LABELS.search(text) or _PASTED.fullmatch(text):
         return text
     wide = sorted({code for code in map(ord, text) if code >= ord("À")})
     return text.translate({code: symbol(len(_LETTERS) + rank) for rank, code in enumerate(wide)})

@@ -1,5 +1,6 @@
 """The calls that follow opt_einsum."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -88,9 +89,10 @@ def contract_expression(
     array([2., 4.])
     """
     expression, given = _notation.opt_einsum_call(operands)
-    for position in constants or ():
+    positions = [] if constants is None else sorted(map(operator.index, constants))
+    for position in positions:
         if not 0 <= position < len(given):
             raise ValueError(f"constant {position} is none of the {len(given)} operands")
-    fixed = {position: given[position] for position in sorted(constants or ())}
+    fixed = {position: given[position] for position in positions}
     shapes = [shape for position, shape in enumerate(given) if position not in fixed]
     return Expression(expression, shapes, dtype, fixed, options(optimize, memory_limit, extras), device)

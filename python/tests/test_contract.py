@@ -111,6 +111,20 @@ def test_constants_are_contracted_once() -> None:
     assert_allclose(einfold.contract_expression("ij,j", a, x, constants=[0, 1])(), a @ x)
 
 
+@pytest.mark.parametrize(("narrow", "wide"), [("i1", "i8"), ("f2", "f4"), ("f4", "c16")])
+def test_a_wider_out_widens_the_constants_too(narrow: str, wide: str) -> None:
+    x, out = np.full(3, 101, narrow), np.zeros(3, wide)
+    positions: Any = np.array([0, 1, 2])
+    assert einfold.contract_expression("i,i,i,i->i", x, x, x, (3,), constants=positions)(x, out=out) is out
+    assert_array_equal(out, np.full(3, 101**4).astype(wide))
+
+
+@pytest.mark.parametrize(("text", "advice"), [("ij,jk→ik", "`->`"), ("ij,jk–>ik", "`->`"), ("“ij,jk->ik”", "quotes")])
+def test_a_pasted_expression_is_told_what_to_type(text: str, advice: str) -> None:
+    with pytest.raises(ValueError, match=advice):
+        einfold.contract(text, *draw((2, 2), (2, 2)))
+
+
 @pytest.mark.parametrize("optimizer", [einfold.Optimizer(), einfold.Optimizer(trials=2, seed=1)])
 def test_opt_einsum_accepts_the_planner(optimizer: einfold.Optimizer) -> None:
     from opt_einsum.testing import rand_equation
