@@ -1,7 +1,8 @@
-//! Runs the manual's `console` samples. Each must print what it shows, up to a line of `...`.
+//! Runs the manual's `console` samples, and reads its `json` ones.
 
 use crate::program::Folder;
 
+/// A sample shows all that it prints, or its start and then a line of `...`.
 #[test]
 fn console_samples_print_what_they_show() {
     let folder = Folder::new();
@@ -33,4 +34,14 @@ fn console_samples_print_what_they_show() {
             assert!(matches, "{command} printed\n{printed}");
         }
     }
+}
+
+#[test]
+fn json_samples_are_files_that_the_program_takes() {
+    let (folder, sample) = (Folder::new(), |page: &'static str| page.split("```json\n").nth(1)?.split("```").next());
+    folder.write("network.json", sample(include_str!("../../docs/command-line.md")).unwrap());
+    assert!(folder.succeeds(&["plan", "network.json", "--json"]).contains(r#""path":[[0,1]]"#));
+    folder.write("order.json", sample(include_str!("../../docs/planner.md")).unwrap());
+    let plan = "plan ij,jk,kl --shapes 2x5 5x3 3x4 --device cpu --order order.json --json";
+    assert!(folder.succeeds(&plan.split(' ').collect::<Vec<_>>()).contains(r#""sliced":["j"]"#));
 }
