@@ -49,7 +49,7 @@ class Run:
 
 
 # A seed that no tuning has seen. Take a new one for each publication.
-JITTER = 30011
+JITTER = 52361
 RUNS = {
     "cuda": [
         Run("apps", "torch,jax"),
