@@ -15,6 +15,9 @@ use crate::types::{Reducer, Scalar, Unary};
 /// How many terms are added one after another. Longer sums are sums of such sums, which keeps their error small.
 const RUN: u64 = 1024;
 
+/// How many terms of a log-sum-exp are merged one after another.
+const CHAIN: u64 = 16;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Method {
     /// Each buffer is a block, to which up to [`RUN`] of the buffer before are added.
@@ -22,6 +25,9 @@ enum Method {
     /// Only sums can be made in place. For other reducers there are two buffers of two blocks: the total and the new
     /// term lie in one, and are merged into the other.
     Alternate,
+    /// A log-sum-exp in a long chain would stop growing, as each term changes it by less than it is rounded. So each of
+    /// this many buffers has two blocks, which are merged into one of the next.
+    Pairs(usize),
 }
 
 pub(super) struct Sums {
@@ -30,7 +36,8 @@ pub(super) struct Sums {
     block: Value,
     /// Elements from one block to the next.
     pitch: usize,
-    /// For each shape: a block into the result, a block into a fresh block, and a block added to a block.
+    /// For each shape: a block into the result, and those that the method needs. They are a block into a fresh block, and
+    /// then a block added to a block or a pair merged into one.
     pub stages: Vec<Stage>,
 }
 
@@ -45,7 +52,11 @@ impl Sums {
     ) -> Result<Option<Sums>> {
         let result = &graph.values[last.output];
         let levels = if last.compute.real().is_float() { (terms.max(2) - 1).ilog(RUN) as usize + 1 } else { 1 };
-        let method = if last.reducer == Reducer::Sum { Method::Levels(levels) } else { Method::Alternate };
+        let method = match last.reducer {
+            Reducer::Sum => Method::Levels(levels),
+            Reducer::LogSumExp if terms > CHAIN => Method::Pairs((terms - 1).ilog2() as usize + 2),
+            _ => Method::Alternate,
+        };
         if terms == 1 || (method == Method::Levels(1) && result.dtype == last.compute && last.unary == Unary::Identity)
         {
             return Ok(None);
@@ -65,14 +76,16 @@ impl Sums {
             sums.stages.push(Stage::new(slice.clone(), backend)?);
             slice.values[1] = sums.block_in(&slice, 1);
             slice.nodes[0].unary = Unary::Identity;
-            if method == Method::Alternate {
+            if !matches!(method, Method::Levels(1) | Method::Alternate) {
+                sums.stages.push(Stage::new(slice.clone(), backend)?);
+            }
+            if !sums.adds_in_place() {
                 let pair = &mut slice.values[0];
                 pair.modes.push(slice.extents.len());
                 pair.argument.iter_mut().for_each(|argument| argument.strides.push(pitch as isize));
                 slice.extents.push(2);
                 sums.stages.push(Stage::new(slice, backend)?);
             } else if levels > 1 {
-                sums.stages.push(Stage::new(slice.clone(), backend)?);
                 sums.stages.push(Stage::new(slice.ended(Ending::Accumulate), backend)?);
             }
         }
@@ -94,12 +107,16 @@ impl Sums {
     }
 
     pub fn adds_in_place(&self) -> bool {
-        self.method != Method::Alternate
+        matches!(self.method, Method::Levels(_))
     }
 
     /// The bytes of each buffer that a run needs.
     pub fn buffers(&self) -> impl Iterator<Item = usize> + use<> {
-        let (count, blocks) = if let Method::Levels(levels) = self.method { (levels, 1) } else { (2, 2) };
+        let (count, blocks) = match self.method {
+            Method::Levels(levels) => (levels, 1),
+            Method::Alternate => (2, 2),
+            Method::Pairs(levels) => (levels, 2),
+        };
         std::iter::repeat_n(self.pitch.saturating_mul(blocks * self.block.dtype.size()), count)
     }
 
@@ -107,7 +124,7 @@ impl Sums {
         let each = match self.method {
             Method::Levels(1) => 1,
             Method::Alternate => 2,
-            Method::Levels(_) => 3,
+            Method::Levels(_) | Method::Pairs(_) => 3,
         };
         &self.stages[shape * each..]
     }
@@ -122,8 +139,14 @@ impl Sums {
         match self.method {
             Method::Levels(levels) => (start(&buffers[0]), term == 0 || (levels > 1 && term.is_multiple_of(RUN))),
             Method::Alternate if term == 0 => (start(&buffers[1]), true),
-            Method::Alternate => (Binding { offset: self.pitch, ..start(&buffers[term as usize % 2]) }, true),
+            Method::Alternate => (self.half(&buffers[term as usize % 2], 1), true),
+            Method::Pairs(_) => (self.half(&buffers[0], term), true),
         }
+    }
+
+    /// The first block of two for an even number, and else the second.
+    fn half<'a>(&self, buffer: &'a Buffer, number: u64) -> Binding<'a> {
+        Binding { offset: (number % 2) as usize * self.pitch, ..start(buffer) }
     }
 
     /// Takes in the term that was just written. If it `closes` the block, the total is where the answer says.
@@ -138,24 +161,31 @@ impl Sums {
         closes: bool,
     ) -> Result<Binding<'a>> {
         let (stages, ones) = (self.of_shape(shape), [Scalar::from(1); 2]);
-        // SAFETY: both are distinct buffers of ours, and the first has been written.
-        let run = |stage: &Stage, from: usize, to: usize| unsafe {
-            stage.run(&[start(&buffers[from]), start(&buffers[to])], Ending::Store, &ones)
+        // SAFETY: both are in distinct buffers of ours, and the first has been written.
+        let run = |stage: &Stage, from: usize, to: Binding<'_>| unsafe {
+            stage.run(&[start(&buffers[from]), to], Ending::Store, &ones)
         };
-        let Method::Levels(levels) = self.method else {
-            let from = term as usize % 2;
-            if term > 0 {
-                run(&stages[1], from, from ^ 1)?;
+        match self.method {
+            Method::Alternate if term == 0 => {}
+            Method::Alternate => run(&stages[1], term as usize % 2, start(&buffers[(term as usize % 2) ^ 1]))?,
+            Method::Levels(_) => {
+                for (level, buffer) in buffers.iter().enumerate().skip(1) {
+                    let span = RUN.pow(level as u32);
+                    if closes || (term + 1).is_multiple_of(span) {
+                        let stage = &stages[if (term / span).is_multiple_of(RUN) { 1 } else { 2 }];
+                        run(stage, level - 1, start(buffer))?;
+                    }
+                }
             }
-            return Ok(start(&buffers[from ^ 1]));
-        };
-        for level in 1..levels {
-            let span = RUN.pow(level as u32);
-            if closes || (term + 1).is_multiple_of(span) {
-                run(&stages[if (term / span).is_multiple_of(RUN) { 1 } else { 2 }], level - 1, level)?;
+            Method::Pairs(levels) => {
+                for level in 0..if closes { levels - 1 } else { term.trailing_ones() as usize } {
+                    let number = term >> level;
+                    run(&stages[1 + number as usize % 2], level, self.half(&buffers[level + 1], number / 2))?;
+                }
             }
         }
-        Ok(start(&buffers[levels - 1]))
+        let last = if self.method == Method::Alternate { (term as usize % 2) ^ 1 } else { buffers.len() - 1 };
+        Ok(start(&buffers[last]))
     }
 }
 

@@ -92,6 +92,24 @@ fn thousands_of_slices_add_up_in_levels_and_f16_in_f32() {
 }
 
 #[test]
+fn a_log_sum_exp_of_many_slices_keeps_growing() {
+    for (device, count) in devices().into_iter().flat_map(|device| [17, 33, 64, 1000].map(|n| (device.clone(), n))) {
+        for level in [0.0, 1e5] {
+            let values: Vec<f32> = (0..2 * count).map(|at| level + (at % 3) as f32).collect();
+            let x = Tensor::from_vec(values.clone(), &[2, count]).unwrap().to(&device).unwrap();
+            let einsum = Einsum::parse("ij->").unwrap().semiring(Semiring::LogSumExp).min_slices(2 * count as u64);
+            let plan = einsum.plan(&[x.desc()], &device).unwrap();
+            assert_eq!(plan.slices(), 2 * count as u64);
+            let want = values.iter().map(|&value| f64::from(value - level).exp()).sum::<f64>().ln();
+            for result in [plan.run(&[&x]), plan.job(&[&x]).devices(&[device.clone(), Device::cpu()]).run()] {
+                let got = f64::from(result.unwrap().to_vec::<f32>().unwrap()[0] - level);
+                assert!((got - want).abs() < 1e-4 + 1e-6 * f64::from(level), "{got} for {want} on {device}");
+            }
+        }
+    }
+}
+
+#[test]
 fn slices_merge_in_any_semiring() {
     for device in devices() {
         let problem = Problem::new("ab,bc,cd->ad", &[&[3, 7], &[7, 9], &[9, 5]], DType::F32, &device);

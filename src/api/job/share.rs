@@ -21,6 +21,8 @@ use crate::types::Reducer;
 /// A run has at most this many chunks, and fewer if a block for each would make more bytes than the next figure.
 const MOST_CHUNKS: u64 = 4096;
 const PIECES_BYTES: u64 = 1 << 30;
+/// The host merges chunks one after another, and a log-sum-exp that is merged so soon stops growing.
+const MOST_LOG_CHUNKS: u64 = 64;
 /// The watcher is called at least this often.
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
@@ -99,7 +101,8 @@ impl Job<'_> {
 
         let (count, block) = (workers[0].plan.compiled.slices(), &workers[0].plan.block);
         let (renumbered, slices) = (slices.is_some() && count != plan.slices(), slices.unwrap_or(0..count));
-        let affordable = (PIECES_BYTES / (block.len() * block.dtype().size()) as u64).clamp(8, MOST_CHUNKS);
+        let most = if compiled.spec.reducer == Reducer::LogSumExp { MOST_LOG_CHUNKS } else { MOST_CHUNKS };
+        let affordable = (PIECES_BYTES / (block.len() * block.dtype().size()) as u64).clamp(8, most);
         let blocks = count / workers[0].plan.block_of(0).end;
         let wanted = if self.is_direct() { 1 } else { affordable.max(blocks).min(slices.end - slices.start) };
         let is_new = stored.is_none();
