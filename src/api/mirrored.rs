@@ -93,15 +93,17 @@ impl Mirrored {
     }
 
     /// Lets `fill` write every element on `device`, with no transfer; the elements that it finds are unspecified. The
-    /// other copies become stale. If `fill` fails, one that was current stays so.
+    /// other copies become stale. If `fill` fails, they stay as they were; only a sole current copy keeps
+    /// what it wrote.
     ///
     /// # Errors
     /// Those of `fill` and of [`Tensor::zeros`].
     pub fn write<T>(&mut self, device: &Device, fill: impl FnOnce(&mut ViewMut<'_>) -> Result<T>) -> Result<T> {
-        if self.is_current(device) {
+        if self.is_current(device) && self.state().current.len() == 1 {
             return self.update(device, fill);
         }
         let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        state.stale.extend(take(&mut state.current, device));
         let mut copy = match take(&mut state.stale, device).filter(|copy| !copy.is_shared()) {
             Some(copy) => copy,
             None => Tensor::zeros(self.desc.shape(), self.desc.dtype(), device)?,

@@ -111,6 +111,11 @@ fn toolkit_mirrors_copy_only_what_is_stale() -> Checked {
         mirror.write(&home, |out| contract_into("i", &[&x], 5, 0, out))?;
         mirror.write(&away, |out| contract_into("i", &[&there], 7, 0, out))?;
         assert_eq!((mirror.read(&home)?.to_vec::<f32>()?, mirror.transfers()), (vec![7.0, 14.0], 3));
+
+        let half_way =
+            |out: &mut einfold::ViewMut<'_>| contract_into("i", &[&x], 9, 0, out).and(Err::<(), _>(Error::Cancelled));
+        assert_eq!(mirror.write(&home, half_way), Err(Error::Cancelled));
+        assert_eq!(mirror.read(&home)?.to_vec::<f32>()?, [7.0, 14.0]);
     }
     Ok(())
 }
