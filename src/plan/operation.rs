@@ -57,7 +57,7 @@ impl CompiledOperation {
             }
         }
         let addend = last.addend.as_ref().map(|_| last.core.inputs.len() + 1);
-        let form = Form { scaled: [last.divisor.is_some(), false, false], addend };
+        let form = Form { scaled: [false; 3], addend };
         let program = lower(Graph::operation(&last, &tree.pairs, form, &|_| true), device)?;
         let factors = last.core.inputs.iter().chain([&core.output]).chain(&spec.addend);
         let variants = Variants::new(device, factors.map(|factor| factor.desc.dtype()).enumerate());
@@ -119,10 +119,7 @@ impl CompiledOperation {
     /// As for `run`, with the arguments of `last`.
     unsafe fn run_last(&self, arguments: &[Binding<'_>], scalars: &[Scalar]) -> Result<()> {
         let (spec, mut scalars) = (&self.last, SmallVec::<[Scalar; 3]>::from_slice(scalars));
-        if let Some(count) = spec.divisor {
-            let (re, im) = scalars[0].parts();
-            scalars[0] = Scalar::complex(re / count, im / count);
-        }
+        scalars.extend(spec.divisor.map(Scalar::from));
         let factors = if spec.joins.is_some() { scalars.len() } else { 1 };
         let form = Form {
             scaled: std::array::from_fn(|at| at < factors && scalars[at].parts() != (1.0, 0.0)),

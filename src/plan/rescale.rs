@@ -1,7 +1,7 @@
 //! Keeping every tensor near 1, and the powers that were taken out apart from it.
 //!
-//! Each tensor is multiplied by the reciprocal of its largest finite part. The device writes those factors to one buffer,
-//! so it is waited for only once, at the end.
+//! Each tensor is multiplied by the reciprocal of its largest finite part. The device writes those factors to one
+//! buffer, so it is waited for only once, at the end.
 
 use smallvec::{SmallVec, smallvec};
 

@@ -90,6 +90,7 @@ fn node(spec: &Contraction, reads: &[Read], output: usize) -> Node {
         reducer: spec.reducer,
         compute: spec.compute,
         precision: spec.precision,
+        divisor: None,
         alpha: None,
         addend: None,
         unary: Unary::Identity,

@@ -42,6 +42,7 @@ pub(crate) struct Node {
     pub reducer: Reducer,
     pub compute: DType,
     pub precision: Precision,
+    pub divisor: Option<usize>,
     pub alpha: Option<usize>,
     pub addend: Option<Read>,
     pub unary: Unary,
@@ -80,6 +81,7 @@ impl Node {
             reducer: Reducer::Sum,
             compute,
             precision: Precision::Full,
+            divisor: None,
             alpha: None,
             addend: None,
             unary: Unary::Identity,
@@ -93,7 +95,7 @@ impl Node {
     }
 
     pub fn has_epilogue(&self) -> bool {
-        self.alpha.is_some() || self.addend.is_some() || self.unary != Unary::Identity
+        self.divisor.or(self.alpha).is_some() || self.addend.is_some() || self.unary != Unary::Identity
     }
 }
 

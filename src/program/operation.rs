@@ -14,7 +14,7 @@ pub(crate) struct Form {
 }
 
 impl Graph {
-    /// `pairs` is a whole tree for a contraction, and is otherwise unused.
+    /// `pairs` is a whole tree for a contraction, and is otherwise unused. A mean's count follows the caller's scalars.
     pub fn operation(spec: &Operation, pairs: &[[usize; 2]], form: Form, aligned: &dyn Fn(usize) -> bool) -> Graph {
         let core = &spec.core;
         let Some(joins) = &spec.joins else {
@@ -28,6 +28,7 @@ impl Graph {
                 // An empty sum is exactly zero, whatever α is.
                 let zero = core.is_empty() && core.reducer == Reducer::Sum;
                 (last.alpha, last.addend) = ((form.scaled[0] && !zero).then_some(0), addend);
+                last.divisor = spec.divisor.map(|_| spec.scalars());
             }
             return graph;
         };

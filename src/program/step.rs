@@ -48,6 +48,8 @@ pub(crate) struct Input {
 /// What happens to a reduced value before it is stored: `unary(alpha · value + addend)`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Epilogue {
+    /// An index into the run's scalars: what a sum of one input is divided by first, to give its mean.
+    pub divisor: Option<usize>,
     /// An index into the run's scalars.
     pub alpha: Option<usize>,
     /// `β · op(C)`, with stride 0 on the reduced axes. It may be the output itself, with the same place and strides,

@@ -93,7 +93,12 @@ impl Unit {
             reducer: node.reducer,
             compute: node.compute,
             precision: node.precision,
-            epilogue: Epilogue { alpha: node.alpha, addend: node.addend.as_ref().map(input), unary: node.unary },
+            epilogue: Epilogue {
+                divisor: node.divisor,
+                alpha: node.alpha,
+                addend: node.addend.as_ref().map(input),
+                unary: node.unary,
+            },
             output: self.access(graph, node.output, &axes),
         }
     }

@@ -75,7 +75,7 @@ pub(crate) struct Operation {
     /// For an elementwise operation, which has a scalar for each input. The others have α, and β with an addend.
     pub joins: Option<Vec<Binary>>,
     pub addend: Option<Factor>,
-    /// What α is divided by, for a mean.
+    /// What the sum is divided by, for a mean.
     pub divisor: Option<f64>,
 }
 
@@ -95,6 +95,10 @@ impl Description {
             _ if matches!(self.kind, Kind::Reduction(Reduce::Any | Reduce::All)) => DType::Bool,
             (true, true) => DType::promote([common, output]),
             (false, true) => output,
+            // No unsigned dtype holds a negative number.
+            (false, false) if common.is_signed_integer() && output.size() > common.size() => {
+                if output.is_signed_integer() { output } else { DType::I64 }
+            }
             (false, false) if common == DType::Bool || output.size() > common.size() => output,
             _ => common,
         }

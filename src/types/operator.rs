@@ -31,8 +31,8 @@ pub enum Unary {
     Reciprocal,
     /// The complex conjugate.
     Conjugate,
-    /// For the engine's own use: what to divide by to bring a finite number near 1, and 0 for any other. It is the larger
-    /// magnitude of the parts, but no more than has a normal reciprocal.
+    /// For the engine's own use: what to divide by to bring a finite number near 1, and 0 for any other. It is the
+    /// larger magnitude of the parts, but no more than has a normal reciprocal.
     #[doc(hidden)]
     Size,
 }

@@ -353,3 +353,15 @@ fn toolkit_unary_operators_cost_no_step() -> Checked {
     }
     Ok(())
 }
+
+#[test]
+fn toolkit_a_complex_sigmoid_saturates() -> Checked {
+    let parts = [-100.0f32, 1.0, 100.0, 1.0].map(f32::to_ne_bytes);
+    for device in crate::devices::devices() {
+        let got = Tensor::from_bytes(parts.as_flattened(), &[2], DType::C64)?.to(&device)?.map(Unary::Sigmoid)?;
+        for (part, want) in got.to_bytes()?.chunks(4).zip([0.0, 0.0, 1.0, 0.0]) {
+            assert!((f32::from_ne_bytes(part.try_into()?) - want).abs() < 1e-6, "{part:?} on {device}");
+        }
+    }
+    Ok(())
+}

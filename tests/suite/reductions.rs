@@ -262,3 +262,25 @@ fn toolkit_bad_reductions_are_typed_errors() {
     let repeated = zeros(&[1], DType::I32).broadcast(&[3]).unwrap();
     assert!(matches!(into(values(), Some(repeated)), Err(Error::OutputOverlapsItself { .. })));
 }
+
+#[test]
+fn toolkit_reductions_keep_signs_extremes_and_equal_values() -> Checked {
+    for device in crate::devices::devices() {
+        let signed = Tensor::from_vec(vec![-7i32, 5], &[2])?.to(&device)?;
+        for (reduce, want) in [(Reduce::Max, 5), (Reduce::MaxAbs, 7)] {
+            let mut out = Tensor::zeros(&[], DType::U64, &device)?;
+            Reduction::new(reduce, &[0]).run_into(&signed, &mut out, None)?;
+            assert_eq!(out.to_vec::<u64>()?, [want], "{device}");
+        }
+        let wide = Tensor::from_vec(vec![i64::MIN, 4, i64::MAX, i64::MIN], &[4])?.to(&device)?;
+        assert_eq!(wide.top_k(3, 0)?.0.to_vec::<i64>()?, [i64::MAX, 4, i64::MIN], "{device}");
+        // WGSL lets a quotient be a little off.
+        let slack = if device.name().starts_with("wgpu") { 3e-7 } else { 0.0 };
+        for (dtype, count) in [(DType::F32, 41), (DType::F64, 49), (DType::C64, 41), (DType::Bool, 49 << 14)] {
+            let ones = Tensor::from_vec(vec![1.0f32; count], &[count])?.cast(dtype)?.to(&device)?;
+            let mean = ones.mean(&[0])?.cast(DType::C128)?.to_bytes()?;
+            assert!((f64::from_ne_bytes(mean[..8].try_into()?) - 1.0).abs() <= slack, "{dtype} on {device}");
+        }
+    }
+    Ok(())
+}

@@ -141,6 +141,11 @@ pub(super) fn scale(isa: Isa, dtype: DType) -> Pass {
     with_ring!(dtype, T => pass!(isa, T, true, |x, y| x.multiply(y)))
 }
 
+/// Divides by the one element at `second`.
+pub(super) fn divide(dtype: DType) -> Pass {
+    with_type!(dtype, T => pass!(T, true, |x, y| x.divide(y)))
+}
+
 /// Its `second` must be its `first`.
 pub(super) fn unary(isa: Isa, dtype: DType, unary: Unary) -> Pass {
     macro_rules! each {

@@ -53,7 +53,7 @@ impl Frame {
 struct Chain {
     isa: Isa,
     dtype: DType,
-    /// Each with the scalar that it multiplies by, if any, and that scalar's dtype.
+    /// Each with the scalar that it takes, if any, and that scalar's dtype.
     passes: Vec<(Pass, Option<(usize, DType)>)>,
 }
 
@@ -78,6 +78,11 @@ impl Chain {
 
     fn scale(mut self, scalar: Option<usize>) -> Chain {
         self.passes.extend(scalar.map(|index| (pass::scale(self.isa, self.dtype), Some((index, self.dtype)))));
+        self
+    }
+
+    fn divide(mut self, scalar: Option<usize>) -> Chain {
+        self.passes.extend(scalar.map(|index| (pass::divide(self.dtype), Some((index, self.dtype)))));
         self
     }
 
@@ -183,7 +188,8 @@ pub(super) struct Storer {
 impl Storer {
     /// Values arrive as `work`.
     pub fn new(isa: Isa, step: &Step, work: DType, frames: &[Frame]) -> Storer {
-        let scaled = Chain::new(isa, work).convert(step.compute).scale(step.epilogue.alpha);
+        let scaled =
+            Chain::new(isa, work).convert(step.compute).divide(step.epilogue.divisor).scale(step.epilogue.alpha);
         let (before, after) = match &step.epilogue.addend {
             Some(addend) => {
                 let loader = Loader::new(isa, addend, step.compute, step.compute, frames);
@@ -253,8 +259,8 @@ pub(super) fn prologue_cycles(step: &Step, input: &Input) -> f64 {
 /// The cycles that the epilogue takes for each element.
 pub(super) fn epilogue_cycles(step: &Step) -> f64 {
     let vector = step.compute.size() as f64 / 24.0;
-    let Epilogue { alpha, addend, unary } = &step.epilogue;
-    let passes = [alpha.is_some(), !same_bits(step.output.dtype, step.compute)];
+    let Epilogue { divisor, alpha, addend, unary } = &step.epilogue;
+    let passes = [divisor.is_some(), alpha.is_some(), !same_bits(step.output.dtype, step.compute)];
     vector * passes.into_iter().filter(|&pass| pass).count() as f64
         + addend.as_ref().map_or(0.0, |addend| 2.0 * vector + prologue_cycles(step, addend))
         + unary_cycles(*unary, vector)

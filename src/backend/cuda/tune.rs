@@ -39,7 +39,10 @@ impl<'a> Bench<'a> {
                 *known = [known[0].max(new[0]), known[1].max(new[1])];
             }
             let scales = step.inputs.iter().chain(&step.epilogue.addend).filter_map(|input| input.scale);
-            scalars = scales.chain(step.epilogue.alpha).fold(scalars, |count, index| count.max(index + 1));
+            scalars = scales
+                .chain(step.epilogue.alpha)
+                .chain(step.epilogue.divisor)
+                .fold(scalars, |count, index| count.max(index + 1));
         }
         let mut tensors = FxHashMap::default();
         for (place, [before, after]) in reaches {

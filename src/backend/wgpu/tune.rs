@@ -28,7 +28,9 @@ pub(super) fn fastest(context: &Arc<Context>, group: &Group) -> Option<Recipe> {
     let arguments: Vec<_> =
         tensors.iter().map(|(buffer, offset)| Binding { memory: Memory::Device(buffer), offset: *offset }).collect();
     let loads = group.steps.iter().flat_map(|step| step.inputs.iter().chain(&step.epilogue.addend));
-    let indices = loads.map(|input| input.scale).chain(group.steps.iter().map(|step| step.epilogue.alpha));
+    let indices = loads
+        .map(|input| input.scale)
+        .chain(group.steps.iter().flat_map(|step| [step.epilogue.alpha, step.epilogue.divisor]));
     let scalars = vec![Scalar::from(1); indices.flatten().max().map_or(0, |last| last + 1)];
     let program = Program { groups: vec![group.clone()], ..Program::default() };
     let time = |recipe: &Recipe| {

@@ -100,7 +100,7 @@ fn evaluate(step: &Step, data: &mut [Data]) {
             Reducer::Max => terms.map(|x| x.re).fold(f64::MIN, f64::max).into(),
             _ => terms.sum::<Complex64>(),
         };
-        let Epilogue { alpha, addend, unary: last } = &step.epilogue;
+        let Epilogue { alpha, addend, unary: last, .. } = &step.epilogue;
         let value = total * alpha.map_or(1.0, |s| SCALARS[s]) + addend.as_ref().map_or(0.0.into(), |c| load(c, 0));
         let (tensor, at) = index(data, &step.output, &step.extents, output * step.terms());
         data[tensor].values[at] = unary(value, *last);

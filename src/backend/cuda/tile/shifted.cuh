@@ -21,8 +21,8 @@ DEVICE void remember(unsigned& starts, int stage, unsigned offset) {
 }
 DEVICE int recall(unsigned starts, int stage) { return starts >> 3 * stage & 7; }
 
-// Starts the copy of the aligned vector that holds `from`, and at the end of a row that of the next one too. The row has
-// `left` more 16-bit elements, and what lies after them becomes zero.
+// Starts the copy of the aligned vector that holds `from`, and at the end of a row that of the next one too. The row
+// has `left` more 16-bit elements, and what lies after them becomes zero.
 DEVICE void copy_around(int to, bool last, int beyond, const void* from, int left) {
     const char* vector = (const char*)from - lag(from);
     int valid = 2 * left + lag(from);

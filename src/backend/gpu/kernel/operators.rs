@@ -52,6 +52,8 @@ impl Builder {
     /// What the step stores. `addend` is the loaded element of the epilogue's addend, before its prologue.
     pub fn epilogue<'b>(&'b self, step: &Step, reduced: Value<'b>, addend: Option<Value<'b>>) -> Value<'b> {
         let epilogue = &step.epilogue;
+        let count = epilogue.divisor.map(|count| self.scalar(count, step.compute).re);
+        let reduced = count.map_or(reduced, |count| reduced.map(|part| part / count));
         let alpha = epilogue.alpha.map(|alpha| self.scalar(alpha, step.compute));
         let addend = epilogue.addend.as_ref().zip(addend).map(|(input, c)| self.prologue(input, step.compute, c));
         let value = match (alpha, addend) {
@@ -129,7 +131,13 @@ impl<'b> Value<'b> {
                 let float = if self.dtype.size() == 8 { DType::F64 } else { DType::F32 };
                 self.convert(float).unary(op).convert(self.dtype)
             }
-            (Unary::Sigmoid, _) => {
+            (Unary::Sigmoid, Some(_)) => {
+                // Whichever of the two exponentials cannot overflow.
+                let is_low = self.re.lt(0);
+                let power = self.or_else(is_low, self.unary(Unary::Negate)).unary(Unary::Exp);
+                power.or_else(is_low, one()).binary(Binary::Divide, one().binary(Binary::Add, power))
+            }
+            (Unary::Sigmoid, None) => {
                 one().binary(Binary::Add, self.unary(Unary::Negate).unary(Unary::Exp)).unary(Unary::Reciprocal)
             }
             (Unary::Size, None) => self.map(size),

@@ -104,6 +104,8 @@ impl Dialect for Wgsl<'_> {
         let value = match ty {
             Ty::Bool => return (bits != 0).to_string(),
             Ty::I32 if (bits as i64) >= 0 => return format!("{bits}i"),
+            // Its magnitude is too large for a literal.
+            Ty::I64 if bits as i64 == i64::MIN => return format!("(-{}li - 1li)", i64::MAX),
             Ty::I32 | Ty::I64 => return format!("{}({})", name(ty), bits as i64),
             Ty::U32 => return format!("{bits}u"),
             Ty::U64 => return format!("{bits}lu"),
