@@ -22,6 +22,8 @@ class _Contract(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, expression: str, options: Options, *operands: Any) -> Any:
         ctx.expression, ctx.options = expression, options
+        # A tangent of zeros would cost a contraction, and make NaN of an infinity.
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands)
         ctx.save_for_forward(*operands)
         return _running.run_foreign(_libraries.Torch(operands[0]), expression, operands, options)
@@ -29,6 +31,9 @@ class _Contract(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Any) -> tuple[Any, ...]:
         operands = ctx.saved_tensors
+        if cotangent is None:
+            return (None,) * (2 + len(operands))
+        cotangent = cotangent if cotangent.layout == torch.strided else cotangent.to_dense()
         wanted = tuple(index for index, needed in enumerate(ctx.needs_input_grad[2:]) if needed)
         library = _libraries.Torch(cotangent)
         if len(operands) >= _MANY and not library.tracks([*operands, cotangent]):

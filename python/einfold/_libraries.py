@@ -12,6 +12,8 @@ from ._native import Device, Tensor
 _HOST_TYPES, _CUDA_TYPES = (1, 3), (2, 13)
 # DLPack's number for CUDA's legacy default stream, which CUDA itself calls 0.
 _DEFAULT_STREAM = 1
+# The functions that tell whether PyTorch is tracing. Some versions lack one.
+_TRACERS = (("torch.jit", "is_tracing"), ("torch.fx.experimental.proxy_tensor", "get_proxy_mode"))
 
 
 class Library:
@@ -76,10 +78,22 @@ class Jax(Library):
     def lend(self, array: Any) -> Tensor:
         return super().lend(array.block_until_ready())
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+    def from_numpy(self, array: np.ndarray) -> Any:
+        held = array.astype(self.jax.dtypes.canonicalize_dtype(array.dtype))
+        if array.dtype.kind in "iu" and not np.array_equal(held, array):
+            raise OverflowError(f"{array} does not fit {held.dtype}, and JAX holds more only with jax_enable_x64")
+        return super().from_numpy(held)
+
+    def held(self, dtype: str) -> str:
         if self.jax.dtypes.canonicalize_dtype(dtype).name != dtype:
             raise TypeError(f"the result is {dtype}, which JAX holds only with jax_enable_x64")
-        return super().empty(shape, dtype)
+        return dtype
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+        return super().empty(shape, self.held(dtype))
+
+    def astype(self, array: Any, dtype: str) -> Any:
+        return super().astype(array, self.held(dtype))
 
     def assign(self, out: Any, result: Any) -> None:
         raise TypeError("JAX arrays are immutable, so they cannot be `out`")
@@ -142,7 +156,9 @@ class Torch(Library):
         return self.module.tensor(array, device=self.like.device)
 
     def lend(self, array: Any) -> Tensor:
-        # A capsule says nothing of a lazy negation or conjugation.
+        # A capsule says nothing of lazy zeros, negation or conjugation.
+        if array._is_zerotensor():
+            array = self.module.zeros(array.shape, dtype=array.dtype, device=array.device)
         array = array.resolve_neg() if array.is_neg() else array
         conjugated = array.is_conj()
         return Tensor.from_dlpack(self.module.to_dlpack(array.conj() if conjugated else array), self.device, conjugated)
@@ -164,6 +180,10 @@ class Torch(Library):
         return array.to(getattr(self.module, dtype))
 
     def finish(self, result: Any) -> Any:
+        # A tracer has seen the result being allocated, but not being written.
+        for module, function in _TRACERS:
+            if (is_active := getattr(sys.modules.get(module), function, None)) and is_active():
+                raise TypeError("einfold needs concrete tensors, and cannot be traced by torch.jit.trace or make_fx")
         return result
 
 

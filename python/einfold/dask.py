@@ -50,7 +50,8 @@ def contract(
     Args:
         client: the cluster. By default the current client, or else a `LocalCluster` that lasts for this call.
         optimize: as for `einfold.contract`. A `Plan` is sliced further if need be.
-        memory_limit: as for `einfold.contract`, for each task. So is `max_bytes`. By default a task takes 1 GiB.
+        memory_limit: as for `einfold.contract`, for each task. So is `max_bytes`. By default a task takes 1 GiB,
+            or what the slices of a `Plan` do.
         parts: the least number of tasks. Give several for each worker thread.
         device: where a worker computes. By default its `EINFOLD_DEVICE`, or else one CPU thread for each task.
         progress: show Dask's progress bar.
@@ -91,6 +92,10 @@ def _bounds(slices: int, parts: int) -> list[int]:
 
 
 def _default_client(stack: contextlib.ExitStack) -> distributed.Client:
+    with contextlib.suppress(ValueError):
+        # A task that waits for others must give up its thread meanwhile.
+        distributed.get_worker()
+        return stack.enter_context(distributed.worker_client())
     with contextlib.suppress(ValueError):
         return distributed.get_client()
     # Runs release the interpreter, so threads serve as well as processes; they also share one copy of the operands, and

@@ -32,6 +32,11 @@ def client() -> Iterator[Any]:
         yield client
 
 
+def test_every_worker_may_call_it_from_a_task(client: Any) -> None:
+    calls = [client.submit(contract, CLIQUE, *ARRAYS, parts=4, pure=False) for _ in range(4)]
+    assert_allclose([call.result(timeout=120) for call in calls], einfold.contract(CLIQUE, *ARRAYS), atol=1e-8)
+
+
 @pytest.mark.parametrize("output", ["", "ca"])
 def test_the_result_is_that_of_one_machine(client: Any, output: str, monkeypatch: pytest.MonkeyPatch) -> None:
     got = contract(CLIQUE + output, *ARRAYS, client=client, parts=12)

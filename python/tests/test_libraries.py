@@ -179,6 +179,17 @@ def test_work_is_in_the_order_of_the_current_stream(kind: Kind) -> None:
             assert float(x.trace()) == 2048 * (power + 1)
 
 
+def test_jax_never_narrows_silently() -> None:
+    jax = pytest.importorskip("jax")
+    with jax.enable_x64(False):
+        x = jax.numpy.arange(4) * 40000
+        with pytest.raises(TypeError, match="jax_enable_x64"):
+            einfold.einsum("i,i", x, x, dtype="int64")
+        with pytest.raises(OverflowError, match="jax_enable_x64"):
+            einfold.einsum(",i->i", 10**10, x)
+        assert einfold.einsum(",i->", 2, x) == 480000
+
+
 def test_jax_tracers_are_refused() -> None:
     jax = pytest.importorskip("jax")
     with pytest.raises(TypeError, match="cannot be traced"):

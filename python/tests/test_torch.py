@@ -77,3 +77,22 @@ def test_tensors_on_two_devices_are_refused() -> None:
     for places in (["cpu", "cuda"], ["cuda", "cpu"]):
         with pytest.raises(ValueError, match="is on c.*, but the work is on c"):
             einsum("i,i", *[torch.ones(3, device=place) for place in places])
+
+
+def test_absent_tangents_and_unusual_cotangents(device: str) -> None:
+    a, b = torch.tensor([float("inf"), 1.0], device=device), torch.tensor([2.0, 3.0], device=device)
+    forward = torch.autograd.forward_ad
+    with forward.dual_level():
+        assert forward.unpack_dual(einsum("i,i->i", forward.make_dual(a, b), b)).tangent.tolist() == [4, 9]
+    (gradient,) = torch.autograd.grad(einsum("i,i->i", b.requires_grad_(), b).abs().sum(), b, create_graph=True)
+    assert torch.autograd.grad(gradient.sum(), b)[0].tolist() == [2, 2]
+    torch.nn.functional.embedding(torch.tensor([0], device=device), einsum("i,j", b, b), sparse=True).sum().backward()
+    assert b.grad.tolist() == [7, 2]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_are_refused() -> None:
+    make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
+    for trace in filter(None, [lambda f, x: make_fx(f)(x), getattr(torch.jit, "trace", None)]):
+        with pytest.raises(TypeError, match="cannot be traced"):
+            trace(lambda x: einsum("i,i->i", x, x), torch.ones(2))
