@@ -25,6 +25,12 @@ fn array(shape: &[usize], dtype: DType, fill: Fill, writable: bool, dice: &mut D
     }
 }
 
+/// A sum that is accurate however many equal terms it has.
+fn in_halves(terms: &[Complex64]) -> Complex64 {
+    let (first, second) = terms.split_at(terms.len() / 2);
+    if first.is_empty() { second.iter().sum() } else { in_halves(first) + in_halves(second) }
+}
+
 fn axes(rank: usize, dice: &mut Dice) -> Vec<usize> {
     let first = dice.between(0, rank - 1);
     (0..rank).filter(|&axis| axis == first || dice.one_in(4)).collect()
@@ -156,9 +162,10 @@ fn toolkit_reductions_agree_with_plain_loops() {
             let greatest = |of: fn(Complex64) -> f64| {
                 row().map(of).reduce(|a, b| if a.is_nan() || a > b { a } else { b }).unwrap()
             };
+            let total = |of: &dyn Fn(Complex64) -> Complex64| in_halves(&row().map(of).collect::<Vec<_>>());
             let (want, scale): (Complex64, f64) = match reduce {
-                Sum => (row().sum(), size),
-                Mean => (row().sum::<Complex64>() / count, size / count),
+                Sum => (total(&|x| x), size),
+                Mean => (total(&|x| x) / count, size / count),
                 Product if dtype.is_complex() => (row().product(), row().map(|x| x.norm()).product()),
                 Product => (row().map(|x| x.re).product::<f64>().into(), row().map(|x| x.norm()).product()),
                 Min => ((-greatest(|x| -x.re)).into(), 0.0),
@@ -166,7 +173,7 @@ fn toolkit_reductions_agree_with_plain_loops() {
                 MaxAbs => (greatest(|x| x.norm()).into(), 1.0),
                 Any => (f64::from(row().any(|x| x != 0.0.into())).into(), 0.0),
                 All => (f64::from(row().all(|x| x != 0.0.into())).into(), 0.0),
-                _ => (row().map(|x| x.re.exp()).sum::<f64>().ln().into(), 4.0 * (2.0 + count.ln())),
+                _ => (total(&|x| x.re.exp().into()).re.ln().into(), 4.0 * (2.0 + count.ln())),
             };
             let slack = if result.dtype() == DType::F16 { 1e-7 } else { 0.0 };
             close(got, want, 16.0 * epsilon(result.dtype()) * scale + slack)
