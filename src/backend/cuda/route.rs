@@ -15,6 +15,10 @@ use crate::types::DType;
 /// Steps that the portable families finish sooner than this are not worth the library's start-up.
 const LIBRARY_SECONDS: f64 = 12e-6;
 
+/// What tiles must save to take an f64 or c128 product of large matrices from the library. Such extents often drift, and
+/// each would find its own best tiling, which takes as long to compile as thousands of runs.
+const HANDICAP_SECONDS: f64 = 8e-6;
+
 #[derive(Clone, Debug)]
 pub(crate) enum Part {
     /// Number `rank` among the portable candidates, `each` from a family. Its own workspace starts at byte `offset`.
@@ -120,6 +124,10 @@ impl Model {
         };
         let math = tile::math(step, hardware);
         let library = allowance.library && gemm::suits(step, hardware) && bound(routes) > LIBRARY_SECONDS;
+        let is_large = |role: Role| step.axes(role).any(|axis| step.extents[axis] > tile::SMALL_EXTENT);
+        let may_drift =
+            step.compute.real() == DType::F64 && [Role::Left, Role::Right, Role::Summed].into_iter().all(is_large);
+        let handicap = if library && may_drift { HANDICAP_SECONDS } else { 0.0 };
         let moving = |access: &Access| step.elements(access) as f64 * access.dtype.size() as f64 / hardware.bandwidth;
         let times = [&step.inputs[0].access, &step.inputs[1].access, &step.output].map(moving);
         let floor = times.iter().sum::<f64>() + 1.5 * LAUNCH_SECONDS;
@@ -150,7 +158,7 @@ impl Model {
             for may_split in [true, false] {
                 let before = routes.len();
                 for choice in self.tilings(&packed.product, math, may_split, breadth) {
-                    add(self.tiled(&packed, choice), routes);
+                    add(self.tiled(&packed, tile::Choice { seconds: choice.seconds + handicap, ..choice }), routes);
                 }
                 if routes.len() > before {
                     break;

@@ -200,12 +200,13 @@ fn a_sample_of_every_family_compiles_for_every_architecture() {
 fn drifting_extents_reuse_kernels() {
     let (model, mut rng) = (Model::new(Hardware::example(90)), Rng::with_seed(2));
     let mut kernels = [(); 2].map(|()| FxHashSet::default());
-    for _ in 0..400 {
-        let [q, k, a, b, c] = [(); 5].map(|()| rng.usize(256..2048));
+    for _ in 0..1000 {
+        let [q, k, a, b, c, d] = [(); 6].map(|()| rng.usize(256..2048));
         let scores = step("bqhd,bkhd->bhqk", &[('b', 8), ('h', 16), ('d', 64), ('q', q), ('k', k)], BF16);
-        let transfer = step("ab,asc->bsc", &[('a', a), ('b', b), ('c', c), ('s', 4)], C128);
-        for (kernels, step) in kernels.iter_mut().zip([scores, transfer]) {
-            kernels.extend(codes(&model, &model.settled(best(&model, step))));
+        let first = step("ab,asc->bsc", &[('a', a), ('b', b), ('c', c), ('s', 4)], C128);
+        let second = step("bsc,bsd->cd", &[('b', b), ('c', c), ('d', d), ('s', 4)], C128);
+        for (kind, step) in [(0, scores), (1, first), (1, second)] {
+            kernels[kind].extend(codes(&model, &model.settled(best(&model, step))));
         }
     }
     assert!(kernels.iter().all(|kernels| kernels.len() <= 20), "{:?}", kernels.map(|kernels| kernels.len()));

@@ -24,6 +24,7 @@ pub(crate) use problem::{Math, math};
 pub(crate) use search::{Choice, search};
 pub(crate) use source::{ENTRY, source};
 pub(crate) use spec::Spec;
+pub(crate) use tiling::SMALL_EXTENT;
 
 use super::hardware::Hardware;
 use super::operation::{Argument, Code, KernelLaunch};

@@ -20,7 +20,7 @@ pub(super) const K: usize = Role::Summed as usize;
 const SERVED: [[usize; 2]; 4] = [[A, C], [A, C], [B, C], [A, B]];
 
 /// Extents up to this shape a tile. Larger ones only count tiles, so that they can drift under one kernel.
-pub(super) const SMALL_EXTENT: usize = 128;
+pub(crate) const SMALL_EXTENT: usize = 128;
 
 /// The bytes in a run of the result from which shifting it pays. Its padding is then under an eighth.
 const SHORTEST_SHIFTED: usize = 128;
