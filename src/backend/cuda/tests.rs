@@ -333,7 +333,30 @@ fn evaluate(step: &Step, data: &[Data], [alpha, beta]: [f64; 2]) -> Data {
 }
 
 #[test]
-fn every_route_gives_the_exact_result_and_writes_nothing_else() {
+fn every_route_of_tiles_gives_the_exact_result_and_writes_nothing_else() {
+    check_routes(|model, seed, rng| {
+        let (step, mut routes) = match seed % 5 {
+            4 => routes_that_call(UNALIGNED, model, rng),
+            3 if model.hardware.arch == 90 => routes_that_call(BULK, model, rng),
+            2 => routes_that_call(SHIFTED, model, rng),
+            _ => (random_product(rng, 1 << 21), Vec::new()),
+        };
+        routes.extend((routes.len()..4).filter_map(|_| random_tile_route(model, &step, rng)));
+        (step, routes)
+    });
+}
+
+#[test]
+fn every_route_of_the_library_does_so_too() {
+    check_routes(|model, _, rng| {
+        let step = random_product(rng, 1 << 21);
+        let routes = library_route(model, &step).into_iter().collect();
+        (step, routes)
+    });
+}
+
+/// Runs the routes that `draw` gives for each seed.
+fn check_routes(draw: impl Fn(&Model, u64, &mut Rng) -> (Step, Vec<Route>) + Sync) {
     let card = match Card::get(0) {
         Ok(card) => card,
         Err(error) => return skip("cuda", error),
@@ -343,14 +366,7 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
     (first..first + setting("EINFOLD_TEST_CASES", 60)).into_par_iter().for_each(|seed| {
         let (queue, mut rng) = (Arc::new(Queue::new(card).unwrap()), Rng::with_seed(seed));
         let _entered = card.context.enter();
-        let (step, mut routes) = match seed % 5 {
-            4 => routes_that_call(UNALIGNED, &card.model, &mut rng),
-            3 if card.model.hardware.arch == 90 => routes_that_call(BULK, &card.model, &mut rng),
-            2 => routes_that_call(SHIFTED, &card.model, &mut rng),
-            _ => (random_product(&mut rng, 1 << 21), Vec::new()),
-        };
-        routes.extend((routes.len()..4).filter_map(|_| random_tile_route(&card.model, &step, &mut rng)));
-        routes.extend(library_route(&card.model, &step));
+        let (step, routes) = draw(&card.model, seed, &mut rng);
         let (dtype, addend) = (step.output.dtype, step.epilogue.addend.as_ref().map_or(&step.output, |d| &d.access));
         let data = [&step.inputs[0].access, &step.inputs[1].access, &step.output, addend]
             .map(|x| Data::new(&step, x, &mut rng));

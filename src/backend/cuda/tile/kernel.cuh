@@ -99,7 +99,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) einfold_tile(const
         if (B_RESIDENT) fetch_b(p, corner, b, held), deposit_b(p, b, held);
     }
 #if BULK
-    if (threadIdx.x < STAGES) make_barrier(FILLED(threadIdx.x), 1), make_barrier(EMPTIED(threadIdx.x), THREADS / 32);
+    // A real loop: where these are only predicated, racecheck takes every thread to make them, at any address.
+#pragma unroll 1
+    for (int at = opaque(threadIdx.x == 0 ? 0 : STAGES); at < STAGES; at++)
+        make_barrier(opaque(FILLED(at)), 1), make_barrier(opaque(EMPTIED(at)), THREADS / 32);
     commit_copies();
     await_copies<0>();
     publish_shared();
