@@ -37,6 +37,8 @@ pub fn is_alone(device: &Device) -> bool {
     }
     let mut child = std::process::Command::new(std::env::current_exe().unwrap());
     child.args(["--exact", std::thread::current().name().unwrap()]).env(CHILD, "1");
+    // With an arena for each thread, a cache's memory swings by a third as it happens to be divided among them.
+    child.env("MALLOC_ARENA_MAX", "1");
     let output = child.env("EINFOLD_TEST_DEVICES", device.name().split(':').next().unwrap()).output().unwrap();
     std::io::stderr().write_all(&output.stderr).unwrap();
     let log = String::from_utf8_lossy(&output.stdout);

@@ -118,9 +118,8 @@ fn churn(device: &Device) {
     report(format_args!(
         "{calls} calls on {device} in {seconds} s; MiB on the host and the card by quarter: {marks:?}"
     ));
-    // A leak shows in every quarter. The allocator may take a further arena in one.
-    let rises = marks.windows(2).filter(|pair| pair[1].0 > pair[0].0 + 4 + pair[0].0 / 40).count();
-    assert!(rises <= 1 && marks[3].1 <= marks[1].1.map(|used| used + 64), "{marks:?}");
+    let (early, late) = (marks[1], marks[3]);
+    assert!(late.0 <= early.0 + 8 + early.0 / 20 && late.1 <= early.1.map(|used| used + 64), "{marks:?}");
 }
 
 /// Each kind of step, where a 32-bit index would wrap.
