@@ -1,6 +1,7 @@
 """`einsum` against NumPy's, beyond what NumPy's own tests cover."""
 
 import _thread
+import signal
 import subprocess
 import sys
 import threading
@@ -276,6 +277,8 @@ def test_ctrl_c_stops_a_run_of_hours(expression: str, extent: int) -> None:
     """The interrupt comes from another Python thread, so this also shows that the interpreter is released."""
     operand = np.lib.stride_tricks.as_strided(np.ones(2 * extent, "f4"), (extent, extent), (4, 4))
     terms = expression.partition("->")[0].split(",")
+    # A process that a shell starts in the background ignores the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.5, _thread.interrupt_main).start()
     start = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
