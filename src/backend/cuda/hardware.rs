@@ -50,6 +50,11 @@ impl Hardware {
         }
     }
 
+    /// The most bytes that stay in the cache between two uses while other data streams through it.
+    pub fn reusable_bytes(&self) -> f64 {
+        self.cache_bytes as f64 / 3.0
+    }
+
     /// Cycles a second on all multiprocessors together.
     pub fn cycles(&self) -> f64 {
         self.clock * self.multiprocessors as f64

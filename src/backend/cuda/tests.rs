@@ -118,11 +118,12 @@ fn random_tile_route(model: &Model, step: &Step, rng: &mut Rng) -> Option<Route>
     model.tiled(&packed, tile::tests::random_choice(&packed.product, math, &model.hardware, rng))
 }
 
-/// Functions that few random kernels have: for the tensor memory accelerator of sm_90, and for unaligned results and
-/// inputs.
+/// Functions that few random kernels have: for the tensor memory accelerator of sm_90, for unaligned results and
+/// inputs, and for bands.
 const BULK: &str = "copy_box(stage";
 const SHIFTED: &str = ") store_shifted(to";
 const UNALIGNED: &str = ") copy_around(";
+const BANDED: &str = "= unband(";
 
 /// A random product, and some routes for it whose kernels call `function`.
 fn routes_that_call(function: &str, model: &Model, rng: &mut Rng) -> (Step, Vec<Route>) {
@@ -173,7 +174,7 @@ fn a_sample_of_every_family_compiles_for_every_architecture() {
             let step = random_product(&mut rng, 1 << 22);
             sample.extend(random_tile_route(&model, &step, &mut rng).iter().flat_map(|route| codes(&model, route)));
         }
-        for function in if arch == 90 { &[BULK, BULK, SHIFTED, UNALIGNED][..] } else { &[SHIFTED, UNALIGNED] } {
+        for function in if arch == 90 { &[BULK, BULK, SHIFTED, UNALIGNED, BANDED][..] } else { &[SHIFTED, UNALIGNED] } {
             sample.extend(codes(&model, &routes_that_call(function, &model, &mut rng).1[0]));
         }
         for expression in ["ijk->kji", "ijk->j", "ijk,ik->ij", "ij,jk->ik", "ij,ji->"] {
@@ -223,6 +224,16 @@ fn the_model_picks_the_family_that_suits() {
     assert!(matches!(best(&model, skinny).parts[..], [Part::Tile(..)]));
     let long = best(&model, step("ik,jk->ij", &[('i', 64), ('j', 64), ('k', 20_000_000)], BF16));
     assert!(matches!(&long.parts[..], [Part::Tile(_, choice, _), Part::Portable { .. }] if choice.splits >= 300));
+}
+
+#[test]
+fn tiles_go_in_bands_where_the_cache_cannot_keep_an_input() {
+    let model = Model::new(Hardware::example(90));
+    for (columns, banded) in [(50_001, true), (2001, false)] {
+        let step = step("ij,kj->ik", &[('i', 3000), ('j', 1024), ('k', columns)], BF16);
+        let route = model.best(&Group::single(step), Allowance { library: false, ..PLENTY }).unwrap();
+        assert_eq!(codes(&model, &route).any(|code| code.source().contains(BANDED)), banded);
+    }
 }
 
 #[test]
@@ -335,7 +346,8 @@ fn evaluate(step: &Step, data: &[Data], [alpha, beta]: [f64; 2]) -> Data {
 #[test]
 fn every_route_of_tiles_gives_the_exact_result_and_writes_nothing_else() {
     check_routes(|model, seed, rng| {
-        let (step, mut routes) = match seed % 5 {
+        let (step, mut routes) = match seed % 6 {
+            5 => routes_that_call(BANDED, model, rng),
             4 => routes_that_call(UNALIGNED, model, rng),
             3 if model.hardware.arch == 90 => routes_that_call(BULK, model, rng),
             2 => routes_that_call(SHIFTED, model, rng),

@@ -17,6 +17,7 @@ mod staging;
 #[cfg(test)]
 pub(super) mod tests;
 mod tiling;
+mod visit;
 mod walk;
 
 pub(crate) use habits::Habits;
@@ -32,6 +33,7 @@ use crate::program::Step;
 use planes::Gate;
 use problem::Problem;
 use tiling::Tiling;
+use visit::Plane;
 
 /// The launch for a choice. With a split sum, the output of `step` is the first of the dense parts.
 ///
@@ -47,7 +49,9 @@ pub(crate) fn launch(step: &Step, choice: &Choice, gate: Option<Gate>, hardware:
     spec.gate = gate.map(|gate| gate.unusual);
     let pointers =
         [a.place, b.place, step.output.place, d.place, gate.map_or(a.place, |gate| gate.flags)].map(Argument::Pointer);
-    let values = spec.parameters(step, &problem, choice.splits).into_iter().map(Argument::Value);
+    let bands = choice.band.and_then(|width| Some((Plane::new(&problem, &spec.tiling, &spec.loops)?, width)));
+    spec.banded = bands.is_some();
+    let values = spec.parameters(step, &problem, choice.splits, bands).into_iter().map(Argument::Value);
     let arguments = pointers.into_iter().chain(values).collect();
     let map = |tensor: usize| Some(spec.tiling.boxes[tensor].as_ref()?.map(&problem, tensor, [a, b][tensor].place));
     let maps = spec.tiling.is_bulk().then(|| Box::new([problem::A, problem::B].map(map)));

@@ -15,7 +15,22 @@ struct Parameters {
     Divisor counts[AXES];
     // An item is one part of one tile's sum. It takes `steps_each` of the sum's `steps`.
     unsigned items, steps, steps_each;
+#if BANDED
+    // The tiles in a plane, in one of its bands, and in a row of a whole band and of the last one.
+    Divisor plane, band, widths[2];
+    unsigned columns;
+#endif
 };
+
+#if BANDED
+// The number, counted row by row, of the tile that comes at this place when they are counted band by band.
+DEVICE unsigned unband(const Parameters& p, unsigned planes) {
+    unsigned bands = take_digit(planes, p.plane), row = take_digit(bands, p.band), first = bands * p.widths[0].value;
+    Divisor width = first + p.widths[0].value < p.columns ? p.widths[0] : p.widths[1];
+    unsigned column = first + take_digit(row, width);
+    return planes * p.plane.value + row * p.columns + column;
+}
+#endif
 
 // Where a box starts in each tensor, and how many elements each axis has from there on.
 struct Corner {

@@ -2,6 +2,7 @@
 
 use super::problem::{A, B, C, Math, Problem};
 use super::tiling::{G, K, M, N, Tiling};
+use super::visit::Bands;
 use crate::backend::cuda::hardware::Hardware;
 use crate::program::Role;
 use crate::types::DType;
@@ -130,7 +131,7 @@ struct Demand {
 }
 
 impl Demand {
-    fn new(problem: &Problem, tiling: &Tiling, hardware: &Hardware, splits: usize) -> Demand {
+    fn new(problem: &Problem, tiling: &Tiling, hardware: &Hardware, splits: usize, bands: Option<&Bands>) -> Demand {
         let items = (tiling.count(problem, false) * splits).div_ceil(hardware.multiprocessors) as f64;
         let steps = items * tiling.count(problem, true).div_ceil(splits) as f64;
         let (blocks, warps) = ((tiling.blocks as f64).min(items), (tiling.threads() / 32) as f64);
@@ -164,7 +165,8 @@ impl Demand {
         let bytes = [A, B, C].map(|tensor| problem.tensors[tensor].bytes);
         let smaller = bytes[A].min(bytes[B]) / problem.size(Role::Batch) as f64 / splits as f64;
         let waves = items / blocks;
-        let again = if smaller > hardware.cache_bytes as f64 / 3.0 { smaller * (waves - 1.0) } else { 0.0 };
+        let lost = if smaller > hardware.reusable_bytes() { smaller } else { 0.0 };
+        let again = bands.map_or(lost, |bands| bands.bytes.min(lost)) * (waves - 1.0);
         // Tiles that share a part of the larger one do not always find it there either.
         let largest = usize::from(bytes[B] > bytes[A]);
         let sharers = problem.size([Role::Right, Role::Left][largest]) as f64 / tiling.sizes[[N, M][largest]] as f64;
@@ -304,8 +306,14 @@ const TAIL: f64 = 0.004;
 const START_SECONDS: f64 = 3.0e-6;
 
 /// The modelled time, with the launch but with no second pass.
-pub(super) fn seconds(problem: &Problem, tiling: &Tiling, hardware: &Hardware, splits: usize) -> f64 {
-    let demand = Demand::new(problem, tiling, hardware, splits);
+pub(super) fn seconds(
+    problem: &Problem,
+    tiling: &Tiling,
+    hardware: &Hardware,
+    splits: usize,
+    bands: Option<&Bands>,
+) -> f64 {
+    let demand = Demand::new(problem, tiling, hardware, splits, bands);
     // A block does one thing after another, and only other blocks fill the gaps.
     let serial = (demand.cycles(BLOCK) + demand.cycles(WARP) / demand.warps) / demand.blocks;
     let resources = [TENSOR_CORES, SHARED_MEMORY, CACHE, MEMORY, LATENCY].map(|prices| demand.cycles(prices));

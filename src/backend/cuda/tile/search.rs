@@ -2,9 +2,9 @@
 
 use rustc_hash::FxHashSet;
 
-use super::price;
 use super::problem::{A, B, C, Math, Problem};
 use super::tiling::{G, K, Knobs, M, N, ROLES, Tiling};
+use super::{price, visit};
 use crate::backend::cuda::hardware::Hardware;
 use crate::program::Step;
 
@@ -15,6 +15,8 @@ pub(crate) struct Choice {
     pub math: Math,
     /// The parts into which the sum is split.
     pub splits: usize,
+    /// The width of the bands in which tiles are visited, if they are.
+    pub band: Option<usize>,
     pub seconds: f64,
 }
 
@@ -49,7 +51,9 @@ struct Search<'a> {
 pub(super) fn price(problem: &Problem, knobs: Knobs, hardware: &Hardware, may_split: bool) -> Option<Choice> {
     let tiling = Tiling::new(problem, &knobs, hardware)?;
     let splits = price::splits(problem, &tiling, hardware, may_split)?;
-    Some(Choice { knobs, math: problem.math, splits, seconds: price::seconds(problem, &tiling, hardware, splits) })
+    let bands = visit::bands(problem, &tiling, hardware, splits);
+    let seconds = price::seconds(problem, &tiling, hardware, splits, bands.as_ref());
+    Some(Choice { knobs, math: problem.math, splits, band: bands.map(|bands| bands.width), seconds })
 }
 
 impl Search<'_> {

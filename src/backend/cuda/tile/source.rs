@@ -140,6 +140,7 @@ impl Writer<'_> {
         self.define("BULK", tiling.is_bulk());
         self.define("BULK_BYTES", tiling.boxes.iter().flatten().map(|boxes| boxes.bytes(&tiling.tile)).sum::<usize>());
         self.define("BARRIERS", tiling.operand_bytes() + spec.staging_bytes);
+        self.define("BANDED", spec.banded);
         self.define("FLAGS", spec.gate.map_or(0, |_| FLAGS));
         self.define("FOR_UNUSUAL", spec.gate == Some(true));
         self.define("STAGED", tiling.staged);
@@ -192,6 +193,9 @@ impl Writer<'_> {
                 self,
                 "    _Pragma(\"unroll\") for (int axis = 0; axis < AXES; axis++) at.left[axis] = p.extents[axis];"
             );
+        }
+        if spec.banded && !summed {
+            emit!(self, "    number = unband(p, number);");
         }
         let loops = spec.loops.iter().map(|&axis| usize::from(axis));
         let loops: Vec<usize> = loops.filter(|&axis| (spec.axes[axis].role == Role::Summed) == summed).collect();

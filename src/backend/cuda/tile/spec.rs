@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::problem::{A, B, C, D, Order, Problem};
 use super::tiling::{G, K, M, N, ROLES, Tiling};
+use super::visit::{Plane, loop_order};
 use super::walk::Walk;
 use crate::backend::gpu::Parameter;
 use crate::program::{Role, Step};
@@ -26,6 +27,8 @@ pub(crate) struct Spec {
     pub(super) orders: [Order; 3],
     /// The axes along which tiles are counted, fastest first.
     pub(super) loops: Order,
+    /// Whether the first of them form a [`Plane`] that is visited in bands.
+    pub(super) banded: bool,
     pub(super) dtypes: [DType; 4],
     pub(super) conjugate: [bool; 4],
     /// For A and B, whether the last vector of a row may be cut short.
@@ -40,23 +43,6 @@ pub(crate) struct Spec {
     /// If the kernel has a gate, whether it runs when an input has unusual numbers, or when none has.
     pub(super) gate: Option<bool>,
     pub(super) staging_bytes: usize,
-}
-
-/// The order in which tiles are visited. Blocks that run together should complete each other's short runs, and
-/// reuse the largest tensor while it is in the cache.
-fn loop_order(problem: &Problem, tiling: &Tiling) -> Order {
-    let bytes = |tensor: usize| problem.tensors[tensor].bytes;
-    let largest = [A, B, C].into_iter().max_by(|&x, &y| bytes(x).total_cmp(&bytes(y))).unwrap_or(C);
-    let runs = [A, B, C].map(|tensor| tiling.run(problem, tensor));
-    let mut loops: Order = (0..problem.axes.len() as u8).filter(|&axis| tiling.loops(problem, axis.into())).collect();
-    loops.sort_by_key(|&axis| {
-        let axis = usize::from(axis);
-        let continued =
-            [A, B, C].into_iter().filter(|&t| runs[t].next == Some(axis) && bytes(t) * 4.0 > bytes(largest));
-        let shortest = continued.map(|tensor| runs[tensor].bytes).fold(256, usize::min);
-        (shortest, problem.axes[axis].strides[largest].unsigned_abs(), std::cmp::Reverse(axis))
-    });
-    loops
 }
 
 impl Spec {
@@ -82,6 +68,7 @@ impl Spec {
             axes: axes.collect(),
             orders: [A, B, C].map(|tensor| problem.tensors[tensor].order.clone()),
             loops: loop_order(problem, &tiling),
+            banded: false,
             dtypes: [&a.access, &b.access, &step.output, addend.map_or(&step.output, |d| &d.access)].map(|x| x.dtype),
             conjugate: [a.conjugate, b.conjugate, false, addend.is_some_and(|addend| addend.conjugate)],
             short: [A, B].map(is_short),
@@ -136,8 +123,14 @@ impl Spec {
         self.tiling.weights[axis] * self.role_stride(tensor, self.axes[axis].role as usize)
     }
 
-    /// The words of the kernel's `Parameters` after its pointers.
-    pub(super) fn parameters(&self, step: &Step, problem: &Problem, splits: usize) -> Vec<Parameter> {
+    /// The words of the kernel's `Parameters` after its pointers. A banded kernel needs its plane and a band's width.
+    pub(super) fn parameters(
+        &self,
+        step: &Step,
+        problem: &Problem,
+        splits: usize,
+        bands: Option<(Plane, usize)>,
+    ) -> Vec<Parameter> {
         let scalar = |index: Option<usize>| {
             [false, true].map(|imaginary| {
                 index.map_or(Parameter::Bits(0), |index| Parameter::Scalar { index, dtype: DType::C128, imaginary })
@@ -154,6 +147,13 @@ impl Spec {
         }
         let (tiles, steps) = (self.tiling.count(problem, false), self.tiling.count(problem, true));
         halves.extend([tiles * splits, steps, steps.div_ceil(splits)].map(|count| count as u32));
+        if let Some((Plane { columns, rows, .. }, width)) = bands {
+            let last = (columns - 1) % width + 1;
+            halves.extend(
+                [columns * rows, width * rows, width, last].into_iter().flat_map(|count| divisor(count as u32)),
+            );
+            halves.push(columns as u32);
+        }
 
         let beta = step.epilogue.addend.as_ref().and_then(|addend| addend.scale);
         scalar(step.epilogue.alpha).into_iter().chain(scalar(beta)).chain(words(&halves)).collect()

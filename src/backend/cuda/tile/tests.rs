@@ -29,7 +29,7 @@ pub(crate) fn random_choice(step: &Step, math: Math, hardware: &Hardware, rng: &
         if let Some(tiling) = Tiling::new(&problem, &knobs, hardware) {
             let steps = tiling.count(&problem, true);
             let splits = steps.div_ceil(steps.div_ceil(rng.choice([1, 1, 1, 3]).unwrap()));
-            return Choice { knobs, math, splits, seconds: 0.0 };
+            return Choice { knobs, math, splits, band: rng.bool().then(|| rng.usize(1..4)), seconds: 0.0 };
         }
     }
 }
