@@ -129,9 +129,12 @@ impl Matmul {
         let preference = Descriptor::new(create, sys::cublasLtMatmulPreferenceDestroy)?;
         let setter = sys::cublasLtMatmulPreferenceSetAttribute;
         preference.set(setter, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, gemm.workspace as u64)?;
-        // The other ways to add the parts of a split sum round them to the result's dtype first.
-        let exact = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
-        preference.set(setter, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, exact)?;
+        // The other ways to add the parts of a split sum round them to the result's dtype first. Where that loses nothing
+        // they must stay open: the library picks its tiles for a split, and keeps them if it then finds no way to add.
+        if gemm.d.dtype != gemm.compute {
+            let exact = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+            preference.set(setter, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, exact)?;
+        }
         for (attribute, matrix) in [
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, &gemm.a),
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, &gemm.b),
