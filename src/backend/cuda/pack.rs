@@ -54,6 +54,13 @@ fn order(step: &Step, packed: [bool; 3], role: Role) -> Axes {
     axes
 }
 
+/// The elements from one row of a copy to the next. Each row starts on a vector; longer ones start on a sector of the
+/// cache, or on a line, where that adds at most an eighth.
+pub(crate) fn pitch(row: usize, dtype: DType) -> usize {
+    let unit = [128, 32].into_iter().find(|unit| row >= 8 * unit / dtype.size()).unwrap_or(ALIGNMENT);
+    row.next_multiple_of(unit / dtype.size())
+}
+
 /// The strides of a packed tensor, and its elements with padding. `None` on overflow.
 fn layout(step: &Step, packed: [bool; 3], tensor: usize, dtype: DType) -> Option<(Strides, usize)> {
     let old = access(step, tensor);
@@ -65,14 +72,14 @@ fn layout(step: &Step, packed: [bool; 3], tensor: usize, dtype: DType) -> Option
     let (mut strides, mut next, mut last, mut padded) = (smallvec![0; step.extents.len()], 1usize, None, false);
     let strides_mut: &mut Strides = &mut strides;
     for axis in axes.filter(|&axis| old.strides[axis] != 0) {
-        // The first run that no other tensor breaks is padded, so that every row starts on a vector.
+        // The first run that no other tensor breaks is padded.
         let continues = last.is_none_or(|last: usize| {
             let mut staying =
                 owners(step.role(axis)).iter().filter(|&&t| !packed[t]).map(|&t| &access(step, t).strides);
             step.role(last) == step.role(axis) && staying.all(|s| s[axis] == s[last] * step.extents[last] as isize)
         });
         if !continues && !std::mem::replace(&mut padded, true) && next >= 8 {
-            next = next.next_multiple_of(ALIGNMENT / dtype.size());
+            next = pitch(next, dtype);
         }
         strides_mut[axis] = next as isize;
         next = next.checked_mul(step.extents[axis]).filter(|&elements| elements < 1 << 48)?;

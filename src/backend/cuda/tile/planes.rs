@@ -8,6 +8,7 @@
 use super::spec::{divisor, words};
 use crate::backend::cuda::hardware::{Hardware, LAUNCH_SECONDS};
 use crate::backend::cuda::operation::{Argument, Code, KernelLaunch, workspace};
+use crate::backend::cuda::pack::pitch;
 use crate::backend::gpu::Parameter;
 use crate::program::{Access, Place, Step};
 use crate::types::{DType, Precision, Strides};
@@ -66,9 +67,10 @@ impl Planes {
             let (mut apart, mut counts) = ([0; AXES], [1; AXES]);
             for (number, &axis) in axes.iter().enumerate() {
                 strides[axis] = elements as isize;
-                elements = elements.checked_mul(step.extents[axis]).filter(|&all| all < 1 << 33)?.next_multiple_of(8);
+                let length = if number == 0 { pitch(extent, DType::BF16) } else { step.extents[axis] };
+                elements = elements.checked_mul(length).filter(|&all| all < 1 << 33)?;
                 apart[number] = old.strides[axis] as u64;
-                counts[number] = if number == 0 { extent.div_ceil(8) } else { step.extents[axis] } as u32;
+                counts[number] = if number == 0 { length / 8 } else { length } as u32;
             }
             strides.push(elements as isize);
             let new = Access { place: workspace(end), dtype: DType::BF16, strides, aligned: true };
