@@ -85,6 +85,11 @@ impl Matrix {
         stored(down, across, false).filter(|_| !conjugate).or_else(|| stored(across, down, true))
     }
 
+    /// Whether some columns start inside a sector of the cache.
+    fn is_crooked(&self) -> bool {
+        self.columns > 1 && !(self.pitch * self.dtype.size()).is_multiple_of(32)
+    }
+
     /// The bytes to which both ends of every column are aligned.
     fn column_alignment(&self) -> usize {
         1 << (self.alignment | ((self.pitch | self.rows) * self.dtype.size())).trailing_zeros()
@@ -138,6 +143,9 @@ impl Gemm {
         let tensor_cores = self.a.dtype.size() == 2 || self.tf32;
         let peak = peak(self.a.dtype, self.tf32, hardware);
         let rate = match alignment {
+            16 if tensor_cores => {
+                peak * [1.0, 0.95, 0.83][usize::from(self.a.is_crooked()) + usize::from(self.b.is_crooked())]
+            }
             16 => peak,
             _ if !tensor_cores => peak * 0.72,
             4 | 8 => peak * 0.33,
@@ -147,14 +155,21 @@ impl Gemm {
         // Complex products use tiles of a quarter the size.
         let tiles = self.tiles() as f64 * if self.compute.is_complex() { 4.0 } else { 1.0 };
         let waves = tiles / hardware.multiprocessors as f64;
+        let unsplit = (waves / (waves + 0.2)).max((waves * 3.0).min(0.7));
+        // The library splits a sum into a few dozen parts at most, and in f32 into too few.
+        let split = (waves * 2.0).clamp((waves * 18.0).min(0.35), 0.9);
         let filled = match self.workspace {
-            0 => (waves / (waves + 0.2)).max((waves * 3.0).min(0.7)),
-            _ if tensor_cores => 0.75,
-            _ => (waves * 2.0).clamp(0.35, 0.9),
+            0 => unsplit,
+            _ if tensor_cores && alignment == 16 => 0.75,
+            _ if tensor_cores => unsplit,
+            _ if self.compute.real() == DType::F32 => split * 0.65,
+            _ => split,
         };
         let depth = 1.0 + if tensor_cores { 96.0 } else { 32.0 } / step.terms() as f64;
         let products = step.flops() * covered(self.d.rows) * covered(self.d.columns) * depth / rate / filled;
-        let memory = step.bytes() / hardware.bandwidth / if alignment == 16 { 0.88 } else { 0.55 };
+        let rewritten = if tensor_cores && alignment == 16 && self.d.is_crooked() { 0.5 } else { 0.0 };
+        let bytes = step.bytes() + rewritten * step.outputs() as f64 * self.d.dtype.size() as f64;
+        let memory = bytes / hardware.bandwidth / if alignment == 16 { 0.88 } else { 0.55 };
         (products.powi(4) + memory.powi(4)).powf(0.25) + LAUNCH_SECONDS * if self.workspace > 0 { 3.0 } else { 2.0 }
     }
 }

@@ -222,6 +222,9 @@ fn the_model_picks_the_family_that_suits() {
     assert_eq!(alone.estimate.family, "tensor");
     let skinny = step("adb,cd->cba", &[('a', 400), ('b', 400), ('c', 24), ('d', 400)], F16);
     assert!(matches!(best(&model, skinny).parts[..], [Part::Tile(..)]));
+    // The library would not split this sum, and take twenty times as long.
+    let odd = best(&model, step("ij,jk->ik", &[('i', 232), ('j', 7586), ('k', 228)], BF16));
+    assert!(!odd.uses_library(), "{odd:?}");
     let long = best(&model, step("ik,jk->ij", &[('i', 64), ('j', 64), ('k', 20_000_000)], BF16));
     assert!(matches!(&long.parts[..], [Part::Tile(_, choice, _), Part::Portable { .. }] if choice.splits >= 300));
 }

@@ -18,6 +18,8 @@ struct Traffic {
     /// Instructions, counting each warp's.
     instructions: f64,
     run: f64,
+    /// Whether some of its runs start inside a sector.
+    crooked: bool,
 }
 
 impl Traffic {
@@ -40,14 +42,20 @@ impl Traffic {
             walk.passes() * walk.threads().div_ceil(32) * each
         };
         let apart = problem.axes.iter().map(|axis| axis.strides[tensor].unsigned_abs() * size);
-        let alignment =
-            1 << apart.filter(|&bytes| bytes >= whole).fold(run | 32, |bits, bytes| bits | bytes).trailing_zeros();
+        let starts = apart.filter(|&bytes| bytes >= whole).fold(32, |bits, bytes| bits | bytes);
+        let alignment = 1 << (starts | run).trailing_zeros();
         let touched = |unit: usize| {
             (elements * size) as f64
                 * (run + unit - if alignment == 32 { unit.min(1 << run.trailing_zeros()) } else { alignment }) as f64
                 / (run * unit) as f64
         };
-        Traffic { sectors: touched(32), lines: touched(128), instructions: instructions as f64, run: whole as f64 }
+        Traffic {
+            sectors: touched(32),
+            lines: touched(128),
+            instructions: instructions as f64,
+            run: whole as f64,
+            crooked: starts % 32 != 0,
+        }
     }
 }
 
@@ -79,6 +87,8 @@ enum Load {
     ReadLines,
     /// Lines that the tensor memory accelerator reads in place of the threads.
     BulkLines,
+    /// Rows of its boxes that start inside a sector.
+    CrookedRows,
     /// Lines that narrow copies bring through the first-level cache, over the kibibytes that shared memory leaves it.
     CachedLines,
     Reads,
@@ -112,6 +122,8 @@ enum Load {
     /// Cycles of device memory for lines that tiles share, times the part of the cache that the tiles in flight fill.
     ReadEvictions,
     WriteEvictions,
+    /// Cycles of device memory for a result with crooked runs that bypasses shared memory.
+    PartialMemory,
     /// Copies that a multiprocessor waits for one after another.
     Waits,
     HeldWaits,
@@ -189,6 +201,10 @@ impl Demand {
         // With two stages, the accelerator's next copy can only start when the slowest warp has left the last step.
         let lateness = if tiling.is_bulk() && tiling.stages == 2 { 1.7 } else { 1.0 };
         let partial = if tiling.staged { Load::PartialSectors } else { Load::DirectPartialSectors };
+        let crooked = |tensor: usize| {
+            let rows = tiling.elements(tensor) as f64 * sizes[tensor] / tiling.operands[tensor].width as f64;
+            if traffic[tensor].crooked { rows / 2.0 } else { 0.0 }
+        };
 
         let mut loads = [0.0; LOADS];
         for (load, amount) in [
@@ -200,6 +216,7 @@ impl Demand {
             ),
             (Load::ReadSectors, fetched(&|t| traffic[t].sectors)),
             (if tiling.is_bulk() { Load::BulkLines } else { Load::ReadLines }, fetched(&|t| traffic[t].lines)),
+            (Load::CrookedRows, if tiling.is_bulk() { fetched(&crooked) } else { 0.0 }),
             (Load::CachedLines, fetched(&|t| if is_narrow(t) { traffic[t].lines } else { 0.0 }) / spare),
             (Load::Reads, if tiling.is_bulk() { 0.0 } else { fetched(&|t| traffic[t].instructions) }),
             (Load::Held, fetched(&|t| singly(t, tiling.operands[t].held))),
@@ -223,6 +240,7 @@ impl Demand {
             (Load::WriteRuns, written / traffic[C].run * per_byte),
             (Load::ReadEvictions, (bytes[A] * shared(A) + bytes[B] * shared(B)) * per_byte * crowding),
             (Load::WriteEvictions, written * shared(C) * per_byte * crowding),
+            (Load::PartialMemory, if !tiling.staged && traffic[C].crooked { written * per_byte } else { 0.0 }),
             (waits, steps / blocks / tiling.ahead() as f64 * lateness),
         ] {
             loads[load as usize] = amount.max(0.0);
@@ -255,6 +273,7 @@ const CACHE: &[(Load, f64)] = &[
     (ReadSectors, 0.447),
     (ReadLines, 1.04),
     (BulkLines, 0.5),
+    (CrookedRows, 3.1),
     (WriteSectors, 0.794),
     (PartialSectors, 6.14),
     (DirectPartialSectors, 0.0966),
@@ -269,6 +288,7 @@ const MEMORY: &[(Load, f64)] = &[
     (WriteRuns, 19.3),
     (ReadEvictions, 0.0899),
     (WriteEvictions, 0.423),
+    (PartialMemory, 0.6),
 ];
 const BLOCK: &[(Load, f64)] = &[
     (Half, 0.777),
