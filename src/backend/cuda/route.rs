@@ -52,8 +52,8 @@ pub(crate) struct Model {
     pub limits: Limits,
     /// The best tiling, by the instructions and whether the sum may be split.
     tilings: Memo<(tile::Math, bool), Option<tile::Choice>>,
-    /// The price of the best portable kernel.
-    portable: Memo<(), Option<Estimate>>,
+    /// The rank and the price of the best portable kernel, by whether it merges the parts of a sum.
+    portable: Memo<bool, Option<(usize, Estimate)>>,
     habits: Mutex<tile::Habits>,
 }
 
@@ -90,7 +90,7 @@ impl Model {
         let mut routes = Vec::new();
         let each = breadth.div_ceil(2);
         let estimates: Vec<Estimate> = match breadth {
-            1 => self.portable(group).into_iter().collect(),
+            1 => self.portable(group, false).into_iter().map(|(_, estimate)| estimate).collect(),
             _ => gpu::candidates(group, &self.limits, each).iter().map(gpu::Candidate::estimate).collect(),
         };
         for (rank, estimate) in estimates.into_iter().enumerate() {
@@ -110,8 +110,13 @@ impl Model {
         routes
     }
 
-    fn portable(&self, group: &Group) -> Option<Estimate> {
-        self.portable.get(group.clone(), (), || Some(gpu::choose(group, &self.limits)?.estimate()))
+    /// The small family is left out of merges, where it would add its own kernel for each number of parts.
+    fn portable(&self, group: &Group, merges: bool) -> Option<(usize, Estimate)> {
+        self.portable.get(group.clone(), merges, || {
+            let candidates = gpu::candidates(group, &self.limits, 1);
+            let mut estimates = candidates.iter().map(gpu::Candidate::estimate).enumerate();
+            estimates.find(|(_, estimate)| !merges || estimate.family != "small")
+        })
     }
 
     /// Adds the tile and library routes, with each choice of tensors to pack that might pay.
@@ -217,11 +222,12 @@ impl Model {
     ) -> Option<Route> {
         let (mut parts, offset) = (Vec::new(), estimate.workspace);
         for step in packed.before.iter().cloned().chain(total).chain(packed.after.clone()) {
+            let merges = step.kept < step.extents.len();
             let group = Box::new(Group::single(step));
-            let part = self.portable(&group)?;
+            let (rank, part) = self.portable(&group, merges)?;
             estimate.seconds += part.seconds;
             estimate.workspace = estimate.workspace.max(offset + part.workspace);
-            parts.push(Part::Portable { group, each: 1, rank: 0, offset });
+            parts.push(Part::Portable { group, each: 1, rank, offset });
         }
         parts.splice(packed.before.len()..packed.before.len(), core);
         let fits = |part: &Part| match part {

@@ -214,6 +214,20 @@ fn drifting_extents_reuse_kernels() {
 }
 
 #[test]
+fn the_parts_of_a_sum_are_merged_by_one_family() {
+    let (model, mut rng, mut merges) = (Model::new(Hardware::example(90)), Rng::with_seed(4), 0);
+    for _ in 0..200 {
+        let [i, j, k] = [(); 3].map(|()| rng.usize(129..512));
+        let route = best(&model, step("ji,jk->ik", &[('i', i), ('j', 4 * j), ('k', k)], C128));
+        if let [Part::Tile(..), Part::Portable { .. }] = route.parts[..] {
+            assert_eq!(codes(&model, &route).last().unwrap().name(), "reduce");
+            merges += 1;
+        }
+    }
+    assert!(merges >= 20, "{merges}");
+}
+
+#[test]
 fn the_model_picks_the_family_that_suits() {
     let model = Model::new(Hardware::example(90));
     let square = step("ij,jk->ik", &[('i', 4096), ('j', 4096), ('k', 4096)], BF16);

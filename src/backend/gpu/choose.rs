@@ -19,6 +19,7 @@ pub(crate) fn candidates<'a>(group: &'a Group, limits: &'a Limits, each: usize) 
 }
 
 /// The family with the lowest modelled time, or `None` if none can run the group.
+#[cfg(feature = "wgpu")]
 pub(crate) fn choose<'a>(group: &'a Group, limits: &'a Limits) -> Option<Candidate<'a>> {
     candidates(group, limits, 1).into_iter().next()
 }

@@ -17,7 +17,9 @@ mod tests;
 mod tile;
 mod timing;
 
-pub(crate) use choose::{candidates, choose};
+pub(crate) use choose::candidates;
+#[cfg(feature = "wgpu")]
+pub(crate) use choose::choose;
 pub(crate) use launch::{Candidate, Launch, Parameter, Recipe, Source};
 pub(crate) use limits::{Limits, Matrices};
 #[cfg(feature = "cuda")]
