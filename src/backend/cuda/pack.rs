@@ -134,3 +134,14 @@ pub(crate) fn split(step: &Step, parts: usize, offset: usize) -> Option<(Step, O
     let total = gpu::parts::merge(step, workspace(offset), parts, step.outputs()).canonical(0);
     Some((gpu::parts::one(step, workspace(offset)), Some(total), offset + bytes.next_multiple_of(256)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn longer_rows_get_a_coarser_pitch() {
+        assert_eq!([9, 113, 129, 481, 513, 1024].map(|row| pitch(row, DType::BF16)), [16, 120, 144, 496, 576, 1024]);
+        assert_eq!([9, 17, 65].map(|row| pitch(row, DType::C128)), [9, 18, 72]);
+    }
+}
