@@ -234,4 +234,13 @@ impl Group {
     pub fn bytes(&self) -> f64 {
         self.steps.iter().map(Step::bytes).sum()
     }
+
+    /// How many scalars a run must be given.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn scalars(&self) -> usize {
+        let indices = self.steps.iter().flat_map(|Step { inputs, epilogue, .. }| {
+            inputs.iter().chain(&epilogue.addend).map(|input| input.scale).chain([epilogue.alpha, epilogue.divisor])
+        });
+        indices.flatten().max().map_or(0, |last| last + 1)
+    }
 }

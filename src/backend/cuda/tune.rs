@@ -31,18 +31,13 @@ struct Bench<'a> {
 
 impl<'a> Bench<'a> {
     fn new(queue: &'a Queue, group: &Group, workspace: usize) -> Result<Bench<'a>> {
-        let (mut reaches, mut scalars) = (FxHashMap::<Place, [usize; 2]>::default(), 0);
+        let mut reaches = FxHashMap::<Place, [usize; 2]>::default();
         for step in &group.steps {
             for access in step.accesses().filter(|access| !matches!(access.place, Place::Local(_))) {
                 let (known, (before, after)) = (reaches.entry(access.place).or_default(), step.reach(access));
                 let new = [before, after + 1].map(|elements| (elements * access.dtype.size()).next_multiple_of(256));
                 *known = [known[0].max(new[0]), known[1].max(new[1])];
             }
-            let scales = step.inputs.iter().chain(&step.epilogue.addend).filter_map(|input| input.scale);
-            scalars = scales
-                .chain(step.epilogue.alpha)
-                .chain(step.epilogue.divisor)
-                .fold(scalars, |count, index| count.max(index + 1));
         }
         let mut tensors = FxHashMap::default();
         for (place, [before, after]) in reaches {
@@ -53,7 +48,7 @@ impl<'a> Bench<'a> {
             queue.card.context.check("filling memory", status)?;
             tensors.insert(place, (lease, before));
         }
-        Ok(Bench { queue, tensors, workspace: queue.lease(workspace)?, scalars: vec![1.into(); scalars] })
+        Ok(Bench { queue, tensors, workspace: queue.lease(workspace)?, scalars: vec![1.into(); group.scalars()] })
     }
 
     /// The mean time of `repeats` runs.

@@ -27,11 +27,7 @@ pub(super) fn fastest(context: &Arc<Context>, group: &Group) -> Option<Recipe> {
     let tensors = stand_ins(context, group).ok()?;
     let arguments: Vec<_> =
         tensors.iter().map(|(buffer, offset)| Binding { memory: Memory::Device(buffer), offset: *offset }).collect();
-    let loads = group.steps.iter().flat_map(|step| step.inputs.iter().chain(&step.epilogue.addend));
-    let indices = loads
-        .map(|input| input.scale)
-        .chain(group.steps.iter().flat_map(|step| [step.epilogue.alpha, step.epilogue.divisor]));
-    let scalars = vec![Scalar::from(1); indices.flatten().max().map_or(0, |last| last + 1)];
+    let scalars = vec![Scalar::from(1); group.scalars()];
     let program = Program { groups: vec![group.clone()], ..Program::default() };
     let time = |recipe: &Recipe| {
         let dispatches = executable::compile(context, &program, &|_| Some(recipe.clone()))?;
