@@ -122,8 +122,7 @@ impl Plan {
 
     /// The time of a run by the device's cost model, which is a rough guide.
     pub fn modelled_seconds(&self) -> f64 {
-        // A sum of no steps is -0.
-        self.compiled.seconds().abs()
+        self.compiled.seconds()
     }
 
     /// The order and the slicing, to inspect or to save.

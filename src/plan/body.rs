@@ -56,6 +56,8 @@ impl Body {
     }
 
     fn total(&self, figure: impl Fn(&Program) -> f64) -> f64 {
+        // A sum of no steps is -0.
+        let figure = |program: &Program| figure(program) + 0.0;
         self.sliced().map_or_else(|| figure(self.program()), |sliced| sliced.total(|stage| figure(&stage.program)))
     }
 

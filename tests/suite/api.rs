@@ -123,3 +123,10 @@ fn a_printed_plan_shows_each_step_and_the_peak() -> Result<(), Error> {
     }
     Ok(())
 }
+
+#[test]
+fn a_plan_with_no_steps_costs_a_plain_zero() {
+    let empty = TensorDesc::new(&[0, 3], DType::F32).unwrap();
+    let plan = Einsum::parse("ij->i").unwrap().plan(&[empty], &Device::cpu()).unwrap();
+    assert_eq!([plan.flops(), plan.modelled_seconds()].map(f64::to_bits), [0, 0]);
+}
