@@ -27,12 +27,13 @@ pub fn write_whole(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result
     let replace = || {
         // A symbolic link keeps pointing at the result.
         let (target, existing) = (resolve(path)?, fs::metadata(path).ok());
-        if is_descriptor(&target) && target.ends_with("1") {
+        let descriptor = is_descriptor(&target);
+        if descriptor && target.ends_with("1") {
             // Opening it again would lose the position that later lines go on from.
             return write(&mut io::stdout()).and_then(|()| io::stdout().flush());
         }
-        if is_descriptor(&target) || existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-            return write(&mut File::options().write(true).append(is_descriptor(&target)).open(path)?);
+        if descriptor || existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+            return write(&mut File::options().write(true).append(descriptor).open(path)?);
         }
         let fill = |file: &mut File| {
             existing.map_or(Ok(()), |existing| file.set_permissions(existing.permissions()))?;
