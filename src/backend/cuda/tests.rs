@@ -432,6 +432,7 @@ fn check_routes(draw: impl Fn(&Model, u64, &mut Rng) -> (Step, Vec<Route>) + Syn
 }
 
 #[test]
+#[cfg(feature = "num-complex-0-4")]
 fn a_zero_alpha_does_not_hide_a_nan() {
     let device = match crate::Device::cuda(0) {
         Ok(device) => device,

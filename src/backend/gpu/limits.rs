@@ -46,7 +46,7 @@ pub(crate) struct Matrices {
 
 impl Limits {
     /// An H100 under CUDA.
-    #[cfg(test)]
+    #[cfg(all(test, feature = "wgpu"))]
     pub const H100: Limits = Limits {
         workgroup_memory: 227 << 10,
         multiprocessor_memory: 228 << 10,
