@@ -6,6 +6,8 @@
 mod card;
 mod cublas;
 mod disk;
+#[cfg(test)]
+mod drift;
 mod driver;
 mod executable;
 mod fence;

@@ -120,6 +120,8 @@ impl Model {
     }
 
     /// Adds the tile and library routes, with each choice of tensors to pack that might pay.
+    ///
+    /// A smaller allowance only takes routes away, as a plan finds each route again from that route's own workspace.
     fn add_products(&self, step: &Step, allowance: Allowance, breadth: usize, routes: &mut Vec<Route>) {
         let hardware = &self.hardware;
         let bound = |routes: &[Route]| {
@@ -150,24 +152,21 @@ impl Model {
             let add = |route: Option<Route>, routes: &mut Vec<Route>| {
                 routes.extend(route.filter(|route| route.estimate.workspace <= allowance.workspace));
             };
-            if library && let Some(mut gemm) = Gemm::new(&packed.product, hardware) {
-                if packed.bytes + gemm.workspace > allowance.workspace {
-                    gemm.workspace = 0;
+            if library && let Some(gemm) = Gemm::new(&packed.product, hardware) {
+                for workspace in [0].into_iter().chain((gemm.workspace > 0).then_some(gemm.workspace)) {
+                    let gemm = Gemm { workspace, workspace_offset: packed.bytes, ..gemm.clone() };
+                    let seconds = gemm.seconds(&packed.product, hardware);
+                    let estimate = Estimate { family: "library", seconds, workspace: packed.bytes + workspace };
+                    add(self.around(&packed, estimate, [Part::Library(gemm)], None), routes);
                 }
-                gemm.workspace_offset = packed.bytes;
-                let seconds = gemm.seconds(&packed.product, hardware);
-                let estimate = Estimate { family: "library", seconds, workspace: packed.bytes + gemm.workspace };
-                add(self.around(&packed, estimate, [Part::Library(gemm)], None), routes);
             }
             let Some(math) = math.filter(|_| !chosen[2] || interleaved) else { continue };
-            for may_split in [true, false] {
-                let before = routes.len();
-                for choice in self.tilings(&packed.product, math, may_split, breadth) {
-                    add(self.tiled(&packed, tile::Choice { seconds: choice.seconds + handicap, ..choice }), routes);
-                }
-                if routes.len() > before {
-                    break;
-                }
+            let mut choices = self.tilings(&packed.product, math, true, breadth);
+            if choices.iter().all(|choice| choice.splits > 1) {
+                choices.extend(self.tilings(&packed.product, math, false, breadth));
+            }
+            for choice in choices {
+                add(self.tiled(&packed, tile::Choice { seconds: choice.seconds + handicap, ..choice }), routes);
             }
             let six_products = 6.0 * step.flops() / gemm::peak(DType::BF16, false, hardware);
             if let Some(planes) = Planes::new(&packed.product, packed.bytes, hardware)

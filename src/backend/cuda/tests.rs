@@ -198,19 +198,18 @@ fn a_sample_of_every_family_compiles_for_every_architecture() {
 }
 
 #[test]
-fn drifting_extents_reuse_kernels() {
+fn a_route_is_found_again_from_its_own_workspace() {
     let (model, mut rng) = (Model::new(Hardware::example(90)), Rng::with_seed(2));
-    let mut kernels = [(); 2].map(|()| FxHashSet::default());
-    for _ in 0..1000 {
-        let [q, k, a, b, c, d] = [(); 6].map(|()| rng.usize(256..2048));
-        let scores = step("bqhd,bkhd->bhqk", &[('b', 8), ('h', 16), ('d', 64), ('q', q), ('k', k)], BF16);
-        let first = step("ab,asc->bsc", &[('a', a), ('b', b), ('c', c), ('s', 4)], C128);
-        let second = step("bsc,bsd->cd", &[('b', b), ('c', c), ('d', d), ('s', 4)], C128);
-        for (kind, step) in [(0, scores), (1, first), (1, second)] {
-            kernels[kind].extend(codes(&model, &model.settled(best(&model, step))));
+    for _ in 0..400 {
+        let extents = [('i', rng.usize(60..700)), ('j', rng.usize(1000..9000)), ('k', rng.usize(60..700))];
+        let deep = step("ji,jk->ik", &extents, rng.choice([BF16, F32, F64, C64, C128]).unwrap());
+        for step in [deep, random_product(&mut rng, 1 << 34)] {
+            let planned = best(&model, step.clone());
+            let allowance = Allowance { workspace: planned.estimate.workspace, ..PLENTY };
+            let found = model.best(&Group::single(step), allowance).unwrap();
+            assert_eq!(format!("{found:?}"), format!("{planned:?}"));
         }
     }
-    assert!(kernels.iter().all(|kernels| kernels.len() <= 20), "{:?}", kernels.map(|kernels| kernels.len()));
 }
 
 #[test]
@@ -218,7 +217,8 @@ fn the_parts_of_a_sum_are_merged_by_one_family() {
     let (model, mut rng, mut merges) = (Model::new(Hardware::example(90)), Rng::with_seed(4), 0);
     for _ in 0..200 {
         let [i, j, k] = [(); 3].map(|()| rng.usize(129..512));
-        let route = best(&model, step("ji,jk->ik", &[('i', i), ('j', 4 * j), ('k', k)], C128));
+        let group = Group::single(step("ji,jk->ik", &[('i', i), ('j', 4 * j), ('k', k)], C128));
+        let route = model.best(&group, Allowance { library: false, ..PLENTY }).unwrap();
         if let [Part::Tile(..), Part::Portable { .. }] = route.parts[..] {
             assert_eq!(codes(&model, &route).last().unwrap().name(), "reduce");
             merges += 1;
