@@ -10,6 +10,7 @@ use std::{env, fs};
 use einfold::{DType, Device, Tensor, contract};
 
 const CALLS: usize = 1000;
+const CACHE: &str = "EINFOLD_CACHE_DIR";
 /// Tells a child process its case.
 const CASE: &str = "EINFOLD_DRIFT_CASE";
 
@@ -36,16 +37,25 @@ const CASES: [Case; 2] = [
     },
 ];
 
-fn call(case: &Case, extents: Range<usize>) -> Result<(), einfold::Error> {
-    let device: Device = "cuda".parse()?;
-    let mut rng = fastrand::Rng::with_seed(1);
+fn cached_kernels() -> Result<usize, Box<dyn Error>> {
+    fs::read_dir(env::var(CACHE)?)?.map(|folder| Ok(fs::read_dir(folder?.path())?.count())).sum()
+}
+
+fn report(case: &Case, extents: Range<usize>) -> Result<(), Box<dyn Error>> {
+    let (device, mut rng): (Device, _) = ("cuda".parse()?, fastrand::Rng::with_seed(1));
+    // Operands are views of one tensor, as filling one takes a kernel too.
+    let most = (case.shapes)([extents.end; 4]).iter().map(|shape| shape.iter().product()).max().unwrap_or(0);
+    let zeros = Tensor::zeros(&[most], case.dtype, &device)?;
+    let before = cached_kernels()?;
     for _ in 0..CALLS {
         let shapes = (case.shapes)(std::array::from_fn(|_| rng.usize(extents.clone())));
-        let tensors = shapes.iter().map(|shape| Tensor::zeros(shape, case.dtype, &device));
+        let tensors = shapes.iter().map(|shape| zeros.slice(0, ..shape.iter().product::<usize>())?.reshape(shape));
         let tensors = tensors.collect::<Result<Vec<_>, _>>()?;
         contract(case.expression, &tensors.iter().map(|tensor| tensor as _).collect::<Vec<_>>())?;
     }
-    device.synchronize()
+    device.synchronize()?;
+    println!("{}: {} kernels in {CALLS} calls with extents in {extents:?}", case.name, cached_kernels()? - before);
+    Ok(())
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -56,18 +66,15 @@ fn main() -> Result<(), Box<dyn Error>> {
         _ => return Err("give no extents, or a low one and a higher one".into()),
     };
     if let Some(case) = CASES.iter().find(|case| env::var(CASE).is_ok_and(|name| name == case.name)) {
-        return Ok(call(case, extents)?);
+        return report(case, extents);
     }
     for Case { name, .. } in CASES {
         let cache = tempfile::tempdir()?;
         let mut child = Command::new(env::current_exe()?);
-        child.args(&words).env(CASE, name).env("EINFOLD_CACHE_DIR", cache.path()).env_remove("EINFOLD_CACHE_BYTES");
+        child.args(&words).env(CASE, name).env(CACHE, cache.path()).env_remove("EINFOLD_CACHE_BYTES");
         if !child.status()?.success() {
             return Err(format!("{name} failed").into());
         }
-        let files = fs::read_dir(cache.path())?.map(|folder| Ok(fs::read_dir(folder?.path())?.count()));
-        let kernels = files.sum::<std::io::Result<usize>>()?;
-        println!("{name}: {kernels} kernels in {CALLS} calls with extents in {extents:?}");
     }
     Ok(())
 }
