@@ -14,6 +14,9 @@ const MOST_TURNS: usize = 8192;
 /// The most bytes of totals, and multiply-adds on real numbers, that a thread's straight-line code may have.
 const MOST_TOTAL_BYTES: usize = 256;
 const MOST_UNROLLED: usize = 1024;
+/// The longest sums that get straight-line code, and so a kernel for each length. A stack streams as fast through a loop.
+const MOST_UNROLLED_TERMS: usize = 32;
+const MOST_UNROLLED_LAYERS: usize = 4;
 
 /// The `count` shapes with the lowest modelled time, and at least one. Only if `may_part` do blocks share outputs.
 pub(super) fn best(step: &Step, limits: &Limits, may_part: bool, count: usize) -> Vec<(f64, Shape)> {
@@ -42,6 +45,13 @@ pub(super) fn best(step: &Step, limits: &Limits, may_part: bool, count: usize) -
 
 fn bytes(step: &Step, access: &Access) -> usize {
     step.elements(access).saturating_mul(access.dtype.size())
+}
+
+/// Whether the step reduces one tensor along its slowest axis alone, as the merge of a split sum does.
+fn is_stack(step: &Step) -> bool {
+    matches!(&step.inputs[..], [input] if step.extents.len() == step.kept + 1
+        && step.kept > 0
+        && fastest_first(&input.access.strides).last() == Some(&step.kept))
 }
 
 fn total_bytes(step: &Step, tiling: &Tiling) -> usize {
@@ -136,7 +146,12 @@ fn spread(step: &Step, tiling: &Tiling, limits: &Limits, may_part: bool, plain: 
         chunk,
     };
     let each = if step.compute.is_complex() { 4 } else { 1 };
-    if !plain && terms > 1 && step.terms() <= 32 && step.terms() * tiling.held(0..step.kept) * each <= MOST_UNROLLED {
+    let most_terms = if is_stack(step) { MOST_UNROLLED_LAYERS } else { MOST_UNROLLED_TERMS };
+    if !plain
+        && terms > 1
+        && step.terms() <= most_terms
+        && step.terms() * tiling.held(0..step.kept) * each <= MOST_UNROLLED
+    {
         let mut whole = tiling.clone();
         for axis in reduced.clone() {
             (whole.splits[axis].inner, whole.splits[axis].lanes) = (step.extents[axis], 1);
