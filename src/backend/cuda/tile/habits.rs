@@ -3,25 +3,31 @@
 //! Each change of a large extent can make another tiling the best by a hair, and a compilation costs as much as
 //! thousands of runs. So once a kind of step has used a few tilings, a new one must be much faster than all of those.
 
-use rustc_hash::FxHashMap;
+use std::cmp::Ordering;
+use std::hash::BuildHasher;
+
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::problem::{Math, Order, Problem};
 use super::search::{Choice, price};
+use super::spec::Spec;
 use super::tiling::{Knobs, PerAxis, SMALL_EXTENT, Tiling};
 use crate::backend::cuda::hardware::Hardware;
 use crate::program::{Role, Step};
 use crate::types::DType;
 
-/// The tilings that a kind of step gets for the asking.
-const FREE: usize = 2;
+/// The tilings, and the kernels, that a kind of step gets for the asking.
+const FREE_TILINGS: usize = 2;
+const FREE_KERNELS: usize = 4;
 
 /// How much slower than the best one a known tiling may be.
 const TOLERANCE: f64 = 1.25;
 
-/// The most kinds, and tilings of each, that are remembered.
+/// The most kinds, and tilings and kernels of each, that are remembered.
 const KINDS: usize = 1024;
 const TILINGS: usize = 32;
+const KERNELS: usize = 128;
 
 /// A step without its large extents and its strides.
 #[derive(PartialEq, Eq, Hash)]
@@ -31,8 +37,47 @@ struct Kind {
     tensors: [(DType, Order); 3],
 }
 
+/// What a kind of step has used.
 #[derive(Default)]
-pub(crate) struct Habits(FxHashMap<Kind, Vec<Knobs>>);
+struct Known {
+    tilings: Vec<Knobs>,
+    kernels: FxHashSet<u64>,
+}
+
+/// A tiling of one step.
+struct Priced {
+    choice: Choice,
+    terms: Terms,
+    /// A hash of the kernel's constants. A collision costs a compilation at worst.
+    kernel: u64,
+}
+
+/// All that decides how a sum's terms are grouped: the box, the order within it, and the order of the boxes.
+#[derive(PartialEq)]
+struct Terms {
+    tile: PerAxis,
+    weights: PerAxis,
+    loops: Order,
+}
+
+impl Priced {
+    fn new(step: &Step, problem: &Problem, knobs: Knobs, splits: usize, hardware: &Hardware) -> Option<Priced> {
+        let spec = Spec::new(step, problem, Tiling::new(problem, &knobs, hardware)?, splits > 1);
+        let terms = Terms {
+            tile: spec.tiling.tile[step.kept..].into(),
+            weights: spec.tiling.weights[step.kept..].into(),
+            loops: spec.loops.iter().copied().filter(|&axis| usize::from(axis) >= step.kept).collect(),
+        };
+        Some(Priced {
+            choice: price(problem, knobs, hardware, splits > 1)?,
+            terms,
+            kernel: FxBuildHasher.hash_one(&spec),
+        })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Habits(FxHashMap<Kind, Known>);
 
 impl Habits {
     /// `best`, or a known tiling that is nearly as fast and groups the terms of each sum in the same way.
@@ -49,28 +94,28 @@ impl Habits {
             self.0.clear();
         }
         let known = self.0.entry(kind).or_default();
-        let judge = |knobs: Knobs| {
-            let problem = &problems[usize::from(knobs.swapped)];
-            let tiling = Tiling::new(problem, &knobs, hardware)?;
-            let terms: [PerAxis; 2] = [&tiling.tile, &tiling.weights].map(|numbers| numbers[step.kept..].into());
-            Some((terms, price(problem, knobs, hardware, best.splits > 1)?))
+        let judge =
+            |knobs: Knobs| Priced::new(step, &problems[usize::from(knobs.swapped)], knobs, best.splits, hardware);
+        let Some(mark) = judge(best.knobs) else { return best };
+        let is_new = |priced: &Priced| !known.kernels.contains(&priced.kernel);
+        // The same tiling gives another kernel when the alignment of rows or the order of tiles changes.
+        let thrifty = known.kernels.len() >= FREE_KERNELS;
+        let may_keep = known.tilings.len() < FREE_TILINGS || known.tilings.contains(&best.knobs);
+        let rank = |priced: &Priced| (thrifty && is_new(priced), priced.choice.seconds);
+        let substitute = || {
+            let close = (known.tilings.iter().filter_map(|&knobs| judge(knobs)))
+                .filter(|other| other.terms == mark.terms && other.choice.seconds <= TOLERANCE * mark.choice.seconds);
+            let nearest = close.min_by(|x, y| rank(x).partial_cmp(&rank(y)).unwrap_or(Ordering::Equal))?;
+            Some((super::resplit(step, nearest.choice, best.splits, hardware)?, nearest.kernel))
         };
-        if known.contains(&best.knobs) {
-            return best;
+        let keeps = !is_new(&mark) || (may_keep && !thrifty);
+        let (choice, kernel) = (!keeps).then(substitute).flatten().unwrap_or((best, mark.kernel));
+        if known.tilings.len() < TILINGS && !known.tilings.contains(&choice.knobs) {
+            known.tilings.push(choice.knobs);
         }
-        if known.len() >= FREE
-            && let Some((terms, mark)) = judge(best.knobs)
-            && let Some(nearest) = (known.iter().filter_map(|&knobs| judge(knobs)))
-                .filter_map(|(other, choice)| (other == terms).then_some(choice))
-                .min_by(|x, y| x.seconds.total_cmp(&y.seconds))
-            && nearest.seconds <= TOLERANCE * mark.seconds
-            && let Some(choice) = super::resplit(step, nearest, best.splits, hardware)
-        {
-            return choice;
+        if known.kernels.len() < KERNELS {
+            known.kernels.insert(kernel);
         }
-        if known.len() < TILINGS {
-            known.push(best.knobs);
-        }
-        best
+        choice
     }
 }

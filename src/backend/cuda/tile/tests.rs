@@ -144,3 +144,25 @@ fn factors_load_without_bank_conflicts() {
         }
     }
 }
+
+#[test]
+fn earlier_calls_never_regroup_the_terms_of_a_sum() {
+    let (hardware, mut rng, mut replaced) = (Hardware::example(90), Rng::with_seed(6), 0);
+    for _ in 0..400 {
+        let (step, mut habits) = (random_product(&mut rng, 1 << 30), Habits::default());
+        let terms = |choice: &Choice| {
+            let Code::Tile(spec) = launch(&step, choice, None, &hardware).unwrap().code else { unreachable!() };
+            let summed = spec.loops.iter().map(|&axis| usize::from(axis)).filter(|&axis| axis >= step.kept);
+            let [tile, weights] =
+                [&spec.tiling.tile, &spec.tiling.weights].map(|numbers| numbers[step.kept..].to_vec());
+            (tile, weights, summed.collect::<Vec<_>>(), choice.splits)
+        };
+        for _ in 0..20 {
+            let asked = random_choice(&step, math(&step, &hardware).unwrap(), &hardware, &mut rng);
+            let given = habits.settle(&step, asked, &hardware);
+            assert_eq!(terms(&given), terms(&asked), "{step:?}");
+            replaced += usize::from(given.knobs != asked.knobs);
+        }
+    }
+    assert!(replaced > 1000, "{replaced}");
+}
