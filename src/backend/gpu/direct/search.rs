@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use super::{Shape, THREADS, cost, widest};
 use crate::backend::gpu::Limits;
 use crate::backend::gpu::registers::{Axes, Tiling, fastest_first};
+use crate::backend::gpu::timing::CACHE_BYTES;
 use crate::program::{Access, Step};
 
 /// A step with fewer points than this takes as long as its launch. It gets the plainest kernel, which many steps share.
@@ -14,9 +15,9 @@ const MOST_TURNS: usize = 8192;
 /// The most bytes of totals, and multiply-adds on real numbers, that a thread's straight-line code may have.
 const MOST_TOTAL_BYTES: usize = 256;
 const MOST_UNROLLED: usize = 1024;
-/// The longest sums that get straight-line code, and so a kernel for each length. A stack streams as fast through a loop.
+/// The longest sums that get straight-line code, and so a kernel for each length. A merge's length drifts with the extents.
 const MOST_UNROLLED_TERMS: usize = 32;
-const MOST_UNROLLED_LAYERS: usize = 4;
+const MOST_UNROLLED_PARTS: usize = 4;
 
 /// The `count` shapes with the lowest modelled time, and at least one. Only if `may_part` do blocks share outputs.
 pub(super) fn best(step: &Step, limits: &Limits, may_part: bool, count: usize) -> Vec<(f64, Shape)> {
@@ -47,11 +48,13 @@ fn bytes(step: &Step, access: &Access) -> usize {
     step.elements(access).saturating_mul(access.dtype.size())
 }
 
-/// Whether the step reduces one tensor along its slowest axis alone, as the merge of a split sum does.
-fn is_stack(step: &Step) -> bool {
-    matches!(&step.inputs[..], [input] if step.extents.len() == step.kept + 1
-        && step.kept > 0
-        && fastest_first(&input.access.strides).last() == Some(&step.kept))
+/// Whether the step is like the merge of a split sum: it reduces one tensor in the compute dtype, which the cache holds,
+/// along its slowest axis alone.
+fn is_merge(step: &Step) -> bool {
+    let [input] = &step.inputs[..] else { return false };
+    let is_small = input.access.dtype == step.compute && bytes(step, &input.access) as f64 <= CACHE_BYTES;
+    let is_stack = step.kept > 0 && fastest_first(&input.access.strides).last() == Some(&step.kept);
+    is_small && is_stack && step.extents.len() == step.kept + 1
 }
 
 fn total_bytes(step: &Step, tiling: &Tiling) -> usize {
@@ -146,7 +149,7 @@ fn spread(step: &Step, tiling: &Tiling, limits: &Limits, may_part: bool, plain: 
         chunk,
     };
     let each = if step.compute.is_complex() { 4 } else { 1 };
-    let most_terms = if is_stack(step) { MOST_UNROLLED_LAYERS } else { MOST_UNROLLED_TERMS };
+    let most_terms = if is_merge(step) { MOST_UNROLLED_PARTS } else { MOST_UNROLLED_TERMS };
     if !plain
         && terms > 1
         && step.terms() <= most_terms
