@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::ptr;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
 
@@ -59,6 +60,8 @@ pub(crate) struct Context {
     pub total_memory: usize,
     pub has_pools: bool,
     pub hardware: Hardware,
+    /// Keeps waits for the whole context apart from the recording of graphs, which the driver forbids to overlap.
+    recordings: RwLock<()>,
 }
 
 /// While it lives, the context is current on this thread. The caller's own is put back afterwards.
@@ -155,6 +158,7 @@ impl Context {
             total_memory,
             has_pools: attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0,
             hardware: measure(attribute),
+            recordings: RwLock::default(),
         })
     }
 
@@ -170,6 +174,20 @@ impl Context {
             }
         }
         Entered { previous: (current != self.handle.0 && !current.is_null()).then_some(current), thread: PhantomData }
+    }
+
+    /// To be held for as long as a stream is captured.
+    pub fn recording(&self) -> RwLockReadGuard<'_, ()> {
+        self.recordings.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for all streams, and runs `then` if they finished. The context is current in it, and no graph is recorded.
+    pub fn when_drained(&self, then: impl FnOnce()) {
+        let (_alone, _entered) = (self.recordings.write().unwrap_or_else(PoisonError::into_inner), self.enter());
+        // SAFETY: the context is current.
+        if unsafe { sys::cuCtxSynchronize() } == CUresult::CUDA_SUCCESS {
+            then();
+        }
     }
 
     /// Turns the status of `action` into an error that names it.

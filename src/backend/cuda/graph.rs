@@ -31,6 +31,7 @@ struct Graph {
 impl Graph {
     /// Records on a stream of its own, so that other threads' work stays out of the graph.
     fn record(queue: &Queue, queue_all: impl Fn(CUstream) -> Result<()>) -> Option<Graph> {
+        let _recording = queue.card.context.recording();
         let recorder = Queue::new(queue.card).ok()?;
         let (stream, mut graph, mut handle) = (recorder.stream(), ptr::null_mut(), ptr::null_mut());
         // SAFETY: the context is current, the capture ends on the thread that began it, and the recording is not used

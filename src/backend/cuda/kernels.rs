@@ -33,7 +33,7 @@ pub(crate) struct Function {
 }
 
 impl Function {
-    fn load(context: &'static Context, code: &Code, image: &[u8]) -> Result<Function> {
+    pub(super) fn load(context: &'static Context, code: &Code, image: &[u8]) -> Result<Function> {
         let check = |status: CUresult| match status {
             CUresult::CUDA_SUCCESS => Ok(()),
             _ if driver::is_fatal(status) => context.check("loading a kernel", status),
@@ -68,12 +68,10 @@ impl Function {
 
 impl Drop for Function {
     fn drop(&mut self) {
-        let _entered = self.context.enter();
-        // SAFETY: after the wait no launch of the module is queued, and none can follow.
-        unsafe {
-            sys::cuCtxSynchronize();
-            sys::cuModuleUnload(self.module.0);
-        }
+        self.context.when_drained(|| {
+            // SAFETY: no launch of the module is queued, and none can follow.
+            unsafe { sys::cuModuleUnload(self.module.0) };
+        });
     }
 }
 

@@ -9,6 +9,7 @@ use rustc_hash::FxHashSet;
 use super::executable::prepare;
 use super::graph::Graphs;
 use super::hardware::Hardware;
+use super::kernels::Function;
 use super::nvrtc::Compiler;
 use super::operation::{Code, Operation, workspace_offset};
 use super::queue::{DeviceBuffer, Queue};
@@ -477,4 +478,32 @@ fn a_graph_replays_once_the_same_addresses_come_again() {
     }
     // Each value is queued once and recorded once.
     assert_eq!(calls.get(), 4);
+}
+
+#[test]
+fn graphs_are_recorded_while_another_thread_unloads_kernels() {
+    let card = match Card::get(0) {
+        Ok(card) => card,
+        Err(error) => return skip("cuda", error),
+    };
+    let (context, code) = (&card.context, Code::Planes);
+    let compiler = Compiler::load(context.version / 1000).unwrap();
+    let image =
+        compiler.compile(code.name(), &code.source(), &compiler.target(context.hardware.arch).unwrap()).unwrap();
+    let (queue, _entered) = (Queue::new(card).unwrap(), context.enter());
+    let word = queue.lease(4).unwrap();
+    std::thread::scope(|scope| {
+        let unloader = scope.spawn(|| (0..200).for_each(|_| drop(Function::load(context, &code, &image).unwrap())));
+        while !unloader.is_finished() {
+            let (graphs, calls) = (Graphs::new(100, 0.0), std::cell::Cell::new(0));
+            let fill = |stream| {
+                calls.set(calls.get() + 1);
+                // SAFETY: the lease has one word.
+                let status = || unsafe { cudarc::driver::sys::cuMemsetD32Async(word.address, 1, 1, stream) };
+                (0..20).try_for_each(|_| context.check("filling", status()))
+            };
+            (0..3).for_each(|_| graphs.run(&queue, &[word.address], &[], fill).unwrap());
+            assert_eq!(calls.get(), 2, "the recording was lost");
+        }
+    });
 }
