@@ -48,20 +48,20 @@ class Run:
         return rows
 
 
-# A seed that no tuning has seen. Take a new one for each publication.
-JITTER = 52361
+# Seeds that no tuning has seen. Take a new one for each publication of a device's tables.
+CUDA_JITTER, CPU_JITTER = 46649, 52361
 RUNS = {
     "cuda": [
         Run("apps", "torch,jax"),
         *(Run("tccg", "torch,jax", dtype) for dtype in ("bf16", "f32", "f64")),
-        Run("apps", "torch,jax", jitter=JITTER),
+        Run("apps", "torch,jax", jitter=CUDA_JITTER),
     ],
     "wgpu": [Run("apps", "torch", "f32")],
     "cpu": [
         Run("apps-small", "numpy"),
         *(Run("tccg-small", "numpy,tblis", dtype) for dtype in ("f32", "f64")),
-        Run("apps-small", "numpy", jitter=JITTER),
-        *(Run("tccg-small", "numpy,tblis", dtype, JITTER) for dtype in ("f32", "f64")),
+        Run("apps-small", "numpy", jitter=CPU_JITTER),
+        *(Run("tccg-small", "numpy,tblis", dtype, CPU_JITTER) for dtype in ("f32", "f64")),
     ],
 }
 
