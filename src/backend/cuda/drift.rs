@@ -108,13 +108,15 @@ fn kernels(expression: &str, dtype: DType, extents: Range<usize>, shapes: fn([us
 #[test]
 fn growing_attention_scores_reuse_kernels() {
     let shapes = |[q, k, ..]: [usize; 4]| vec![vec![8, q, 16, 64], vec![8, k, 16, 64]];
-    let counts = [256..2048, 129..513].map(|extents| kernels("bqhd,bkhd->bhqk", DType::BF16, extents, shapes));
+    let counts =
+        [256..2048, 200..1200, 129..513].map(|extents| kernels("bqhd,bkhd->bhqk", DType::BF16, extents, shapes));
     assert!(counts.iter().all(|count| (1..=20).contains(count)), "{counts:?}");
 }
 
 #[test]
 fn changing_bond_dimensions_reuse_kernels() {
     let shapes = |[a, b, c, d]: [usize; 4]| vec![vec![a, b], vec![a, 4, c], vec![b, 4, d]];
-    let counts = [256..2048, 150..800].map(|extents| kernels("ab,asc,bsd->cd", DType::C128, extents, shapes));
+    let counts =
+        [256..2048, 200..1200, 150..800].map(|extents| kernels("ab,asc,bsd->cd", DType::C128, extents, shapes));
     assert!(counts.iter().all(|&count| count <= 20), "{counts:?}");
 }
