@@ -134,7 +134,8 @@ impl Formula {
     }
 
     /// Whether [`Formula::plan`] waits for a GPU's fastest kernels, as it does unless this is `false`; see
-    /// [`Einsum::specialize`](super::Einsum::specialize). [`Formula::run`] never waits.
+    /// [`Einsum::specialize`](super::Einsum::specialize). Even then, as in [`Formula::run`], the first plan
+    /// for a set of dtypes that has much work to do waits for them.
     pub fn specialize(mut self, specialize: bool) -> Formula {
         self.specialize = specialize;
         self

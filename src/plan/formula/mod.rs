@@ -1,5 +1,6 @@
 //! A formula, compiled: its phases, and the tensors that they leave to each other.
 
+mod first_call;
 mod forms;
 mod verdict;
 
@@ -158,7 +159,10 @@ impl CompiledFormula {
             }
         };
         let forms = compiled::all((0..drafts.count()).map(form))?;
-        let phases = forms.into_iter().map(|(form, limit)| Phase::new(form, options, limit, backend.as_ref()));
+        let (seconds, mut options) =
+            (forms.iter().map(|form| compiled::seconds(&form.0.passes)).sum(), options.clone());
+        options.compile.specialize |= first_call::is_first_heavy(bound, seconds, backend.as_ref());
+        let phases = forms.into_iter().map(|(form, limit)| Phase::new(form, &options, limit, backend.as_ref()));
         Ok(CompiledFormula {
             results,
             phases: phases.collect::<Result<_>>()?,
