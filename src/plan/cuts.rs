@@ -31,6 +31,7 @@ fn distributes(node: &Node, reducer: Reducer) -> bool {
     };
     node.reducer == reducer
         && node.lookups.is_empty()
+        && node.sweep.is_none()
         && node.term == Pointwise::fold(node.inputs.iter().skip(1).map(|_| join))
 }
 
@@ -58,7 +59,12 @@ pub(super) fn can_slice(graph: &Graph, mode: Mode) -> bool {
         let is_partial = reduces || carries;
         // A selection counts its indices along whole rows, and fills all its places at once.
         let parts_a_selection = node.reducer.selects() && has(node.output) != has(node.inputs[0].value);
+        // A sweep counts its positions from the start of the whole matrix.
+        let parts_a_sweep = node.sweep.as_deref().is_some_and(|(sweep, modes)| {
+            reduces || mode == modes.column || (mode == modes.row && sweep.counts(&node.term)[0])
+        });
         if parts_a_selection
+            || parts_a_sweep
             || (reduces && node.scatters())
             || is_renamed
             || (carries && (reduces || has(node.output)))

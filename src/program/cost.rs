@@ -31,6 +31,16 @@ pub(crate) trait CostModel {
         0.0
     }
 
+    /// The most tensors that a step of a formula reads. With its output, that is as many as the CPU's kernels walk.
+    fn most_reads(&self) -> usize {
+        7
+    }
+
+    /// Whether some family runs sweeps that store their elements.
+    fn stores_sweeps(&self) -> bool {
+        false
+    }
+
     /// Whether one kernel may read and write different parts of one buffer. If not, an arena holds one temporary at
     /// a time, at offset 0.
     fn shares_arena(&self) -> bool {

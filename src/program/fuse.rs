@@ -67,7 +67,7 @@ pub(super) fn fuse(graph: &Graph, units: Vec<Unit>, model: &dyn CostModel) -> (V
 /// A value that `is_shared` by several reads makes a group that works on whole rows. That is cheap to price, and gains
 /// at any size.
 fn fusions(graph: &Graph, writers: &[&Unit], reader: &Unit, is_shared: bool, affordable: f64) -> Vec<Unit> {
-    if writers.iter().chain([&reader]).any(|unit| !unit.last().lookups.is_empty()) {
+    if writers.iter().chain([&reader]).any(|unit| !unit.last().lookups.is_empty() || unit.last().sweep.is_some()) {
         return Vec::new();
     }
     if is_shared {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::sweep::{Sweep, SweepModes};
 use super::{Epilogue, Lookup, Pointwise};
 use crate::spec::Factor;
 use crate::types::{DType, Mode, Modes, Precision, Reducer, Strides, Unary};
@@ -62,10 +63,11 @@ pub(crate) struct Node {
     pub precision: Precision,
     pub epilogue: Epilogue<Read>,
     pub output: usize,
-    /// The second output of [`Reducer::Select`], with the modes of the first.
+    /// The second output of [`Reducer::Select`] or of an online sweep, with the modes of the first.
     pub indices: Option<usize>,
     /// Their tensors and their positions are arguments. Such a tensor's value lacks the axes that are looked up.
     pub lookups: Vec<Lookup>,
+    pub sweep: Option<Box<(Sweep, SweepModes)>>,
     /// The statements of a formula that the node holds a part of.
     pub statements: Vec<Arc<str>>,
 }
@@ -129,6 +131,7 @@ impl Node {
             output,
             indices: None,
             lookups: Vec::new(),
+            sweep: None,
             statements: Vec::new(),
         }
     }

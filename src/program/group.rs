@@ -42,6 +42,11 @@ impl Group {
         self.steps.iter().map(Step::bytes).sum()
     }
 
+    /// Whether the group is a step that only a backend's sweep family runs.
+    pub fn is_sweep(&self) -> bool {
+        self.steps[0].sweep.is_some()
+    }
+
     /// Whether the group must see each row of its terms whole: it selects, or several reads share a reduced value, as
     /// in a softmax. Only a backend's row family runs such a group.
     pub fn needs_whole_rows(&self) -> bool {
@@ -57,6 +62,7 @@ impl Group {
             .steps
             .iter()
             .flat_map(|step| step.loads().map(|input| &input.prologue).chain([&step.term, &step.epilogue.expression]));
-        expressions.flat_map(super::Pointwise::scalars).max().map_or(0, |last| last + 1)
+        let scores = self.steps.iter().flat_map(|step| &step.sweep).flat_map(|sweep| &sweep.scores);
+        expressions.chain(scores).flat_map(super::Pointwise::scalars).max().map_or(0, |last| last + 1)
     }
 }

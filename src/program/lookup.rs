@@ -39,8 +39,7 @@ impl Step {
 
     /// Whether the term reads this input. If not, the input only gives positions.
     pub fn term_reads(&self, input: usize) -> bool {
-        let mut args = self.term.ops().iter().flat_map(|op| op.args()).chain([self.term.result()]);
-        args.any(|arg| arg == Arg::operand(input))
+        self.term.uses(Arg::operand(input))
     }
 
     /// A step that stands for this one in a cost model. It has no lookups, and moves as much as if each position were

@@ -18,6 +18,7 @@ mod reduction;
 mod report;
 mod rows;
 mod step;
+pub(crate) mod sweep;
 mod unit;
 
 #[cfg(any(feature = "cuda", feature = "wgpu"))]

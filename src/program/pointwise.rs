@@ -114,6 +114,14 @@ impl Pointwise {
         self.result()
     }
 
+    /// The expression with `arg` as its value.
+    pub fn ending_with(mut self, arg: Arg) -> Pointwise {
+        if self.result() != arg {
+            self.push(Op::Unary(Unary::Identity, arg));
+        }
+        self
+    }
+
     /// `unary(self)`.
     pub fn unary(mut self, unary: Unary) -> Pointwise {
         if unary != Unary::Identity {
@@ -157,6 +165,11 @@ impl Pointwise {
     pub fn scalars(&self) -> impl Iterator<Item = usize> + '_ {
         let args = self.ops.iter().flat_map(|op| op.args());
         args.filter_map(|arg| if let Arg::Scalar(index) = arg { Some(index.into()) } else { None })
+    }
+
+    /// Whether the value depends on `arg`.
+    pub fn uses(&self, arg: Arg) -> bool {
+        self.ops.iter().flat_map(|op| op.args()).chain([self.result()]).any(|other| other == arg)
     }
 
     /// Whether an operation after number `at` takes `arg`.

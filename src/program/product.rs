@@ -45,7 +45,7 @@ impl Step {
     pub fn as_product(&self) -> Option<Product<'_>> {
         self.term
             .as_join()
-            .filter(|_| !self.reducer.selects() && self.lookups.is_empty())
+            .filter(|_| !self.reducer.selects() && self.lookups.is_empty() && self.sweep.is_none())
             .map(|join| Product { step: self, join })
     }
 

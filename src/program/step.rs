@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::Lookup;
 use super::pointwise::{Arg, Op, Pointwise};
+use super::sweep::Sweep;
 use crate::types::{Binary, DType, Extents, Precision, Reducer, Strides};
 
 /// The alignment, in bytes, of fresh buffers and temporaries that kernels may rely on.
@@ -92,14 +93,16 @@ pub(crate) struct Step {
     pub epilogue: Epilogue,
     /// The value is converted to this dtype, rounding to nearest.
     pub output: Access,
-    /// The second output of [`Reducer::Select`], if it is wanted: an integer tensor of 32 or 64 bits.
+    /// The second output of [`Reducer::Select`], if it is wanted: an integer tensor of 32 or 64 bits. For an online
+    /// sweep it is the peak.
     pub indices: Option<Box<Access>>,
     pub lookups: Vec<Lookup>,
+    /// If it is set, the axes, the inputs and the term are as it says.
+    pub sweep: Option<Box<Sweep>>,
 }
 
 impl Input {
     /// The tensor as it is.
-    #[cfg(any(feature = "cuda", feature = "wgpu", test))]
     pub fn plain(access: Access) -> Input {
         Input { access, conjugate: false, prologue: Pointwise::default() }
     }
@@ -169,7 +172,6 @@ impl Epilogue {
 
 impl Step {
     /// A sum of products with no epilogue; of one input, a sum or a copy.
-    #[cfg(any(feature = "cuda", feature = "wgpu", test))]
     pub fn new(extents: Extents, kept: usize, inputs: impl IntoIterator<Item = Input>, output: Access) -> Step {
         let inputs: SmallVec<[Input; 2]> = inputs.into_iter().collect();
         Step {
@@ -184,6 +186,7 @@ impl Step {
             output,
             indices: None,
             lookups: Vec::new(),
+            sweep: None,
         }
     }
 
@@ -241,6 +244,9 @@ impl Step {
 
     /// Real floating-point operations: a multiply-add is two, and a complex one eight.
     pub fn flops(&self) -> f64 {
+        if let Some(swept) = self.as_sweep() {
+            return swept.flops();
+        }
         let (joins, sum) = (self.term.ops().len() as f64, f64::from(u8::from(self.kept < self.extents.len())));
         let each = if self.compute.is_complex() { 6.0 * joins + 2.0 * sum } else { joins + sum };
         self.outputs() as f64 * self.terms() as f64 * each

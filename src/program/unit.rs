@@ -61,11 +61,15 @@ impl Unit {
     /// The loop nests. A temporary's index is its value's.
     pub fn group(&self, graph: &Graph) -> Group {
         if let [node] = &self.nodes[..] {
-            return Group::single(self.step(graph, node, &[]).canonical(0));
+            let (step, modes) = self.step(graph, node, &[]);
+            return Group::single(match &node.sweep {
+                Some(sweep) => step.arranged(&modes, &sweep.1),
+                None => step.canonical(0),
+            });
         }
         let mut outer = graph.memory_order(self.last().output);
         outer.retain(|mode| self.outer.contains(mode));
-        let mut steps: SmallVec<[Step; 1]> = self.nodes.iter().map(|node| self.step(graph, node, &outer)).collect();
+        let mut steps: SmallVec<[Step; 1]> = self.nodes.iter().map(|node| self.step(graph, node, &outer).0).collect();
         let mut fixed = outer.len();
         for axis in (1..fixed).rev() {
             let extent = steps[0].extents[axis];
@@ -100,7 +104,8 @@ impl Unit {
         })
     }
 
-    fn step(&self, graph: &Graph, node: &Node, outer: &[Mode]) -> Step {
+    /// The loop nest of a node, and the mode of each of its axes.
+    fn step(&self, graph: &Graph, node: &Node, outer: &[Mode]) -> (Step, Modes) {
         let mut axes = Modes::from_slice(outer);
         let mut add = |value: usize| {
             for &mode in &graph.values[value].modes {
@@ -121,7 +126,7 @@ impl Unit {
             conjugate: read.conjugate,
             prologue: read.prologue.clone(),
         };
-        Step {
+        let step = Step {
             extents: axes.iter().map(|&mode| graph.extents[mode]).collect::<Extents>(),
             kept,
             inputs: node.inputs.iter().map(input).collect(),
@@ -136,7 +141,9 @@ impl Unit {
             output: self.access(graph, node.output, &axes),
             indices: node.indices.map(|value| Box::new(self.access(graph, value, &axes))),
             lookups: node.lookups.clone(),
-        }
+            sweep: node.sweep.as_ref().map(|sweep| Box::new(sweep.0.clone())),
+        };
+        (step, axes)
     }
 
     fn access(&self, graph: &Graph, view: usize, axes: &[Mode]) -> Access {

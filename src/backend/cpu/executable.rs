@@ -5,12 +5,11 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::cost::Cost;
-use super::kernel::{Kernel, KernelArgs, origin};
+use super::kernel::{Kernel, KernelArgs, ORIGINS, origin};
 use super::memory::{self, Lease};
 use super::prefetch::Prefetcher;
 use super::schedule;
 use super::threads::Threads;
-use super::tiling::TENSORS;
 use crate::backend::{Binding, Executable, stop::Stop};
 use crate::error::{Error, Result};
 use crate::types::Scalar;
@@ -76,7 +75,7 @@ impl Pipeline {
         stop: Stop<'_>,
     ) -> Result<()> {
         let mut call = KernelArgs {
-            origins: [std::ptr::null_mut(); TENSORS],
+            origins: [std::ptr::null_mut(); ORIGINS],
             scalars,
             shared: lease.wrapping_add(self.arena),
             stop,

@@ -35,6 +35,11 @@ impl Isa {
         Isa::available().pop().unwrap_or(Isa::Portable)
     }
 
+    /// Whether a multiply-add is one instruction.
+    pub fn has_fma(self) -> bool {
+        self != Isa::Portable
+    }
+
     pub fn has_256_bits(self) -> bool {
         cfg!(target_arch = "x86_64") && self != Isa::Portable
     }

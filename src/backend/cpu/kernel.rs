@@ -1,9 +1,14 @@
 //! What the kernel families have in common: a compiled kernel, which threads run task by task.
 
 use super::prefetch::{Pattern, Prefetcher};
-use super::tiling::{Offsets, TENSORS};
+use super::tiling::Offsets;
 use crate::backend::{Binding, Memory, stop::Stop};
+use crate::program::sweep::{MOST_EXTRAS, MOST_SCORES};
 use crate::types::Scalar;
+
+/// The most tensors of any kernel, which are those of a sweep: its factors, its extras, and its values and output or its
+/// two outputs.
+pub(super) const ORIGINS: usize = 2 * MOST_SCORES + MOST_EXTRAS + 2;
 
 /// The address of an argument whose elements have `size` bytes.
 #[inline(always)]
@@ -16,7 +21,7 @@ pub(super) fn origin(argument: &Binding<'_>, size: usize) -> *mut u8 {
 #[derive(Clone, Copy)]
 pub(super) struct KernelArgs<'a> {
     /// In the order of `Step::accesses`.
-    pub origins: [*mut u8; TENSORS],
+    pub origins: [*mut u8; ORIGINS],
     pub scalars: &'a [Scalar],
     /// `Cost::shared` bytes.
     pub shared: *mut u8,

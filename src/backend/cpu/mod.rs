@@ -25,6 +25,7 @@ mod rows;
 mod scatter;
 mod schedule;
 mod streaming;
+mod sweep;
 mod table;
 mod tape;
 #[cfg(test)]

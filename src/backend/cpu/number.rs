@@ -257,7 +257,7 @@ macro_rules! integers {
 integers!(i8, i16, i32, i64, u8, u16, u32, u64);
 
 macro_rules! floats {
-    ($($real:ident => $wide:ident, $exp:path, $tanh:path);*) => {$(
+    ($($real:ident => $wide:ident, $tanh:path);*) => {$(
         impl Number for $real {
             #[inline(always)]
             fn add(self, other: Self) -> Self {
@@ -290,12 +290,12 @@ macro_rules! floats {
                     Unary::Negate => -self,
                     Unary::Abs => self.abs(),
                     Unary::Sqrt => self.sqrt(),
-                    Unary::Exp => $exp(self),
+                    Unary::Exp => elementary::exp(self),
                     Unary::Log => self.ln(),
                     Unary::Sin => self.sin(),
                     Unary::Cos => self.cos(),
                     Unary::Tanh => $tanh(self),
-                    Unary::Sigmoid => 1.0 / (1.0 + $exp(-self)),
+                    Unary::Sigmoid => 1.0 / (1.0 + elementary::exp(-self)),
                     Unary::Relu => self.greatest(0.0),
                     Unary::Reciprocal => 1.0 / self,
                     Unary::Size if self.is_finite() => self.abs().min(0.25 / Self::MIN_POSITIVE),
@@ -388,4 +388,4 @@ macro_rules! floats {
         }
     )*};
 }
-floats!(f32 => Single, elementary::exp_f32, elementary::tanh_f32; f64 => Double, elementary::exp_f64, f64::tanh);
+floats!(f32 => Single, elementary::tanh_f32; f64 => Double, f64::tanh);

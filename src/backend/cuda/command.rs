@@ -27,7 +27,7 @@ pub(crate) enum Command {
         blocks: u32,
         arguments: Vec<Argument>,
         as_structure: bool,
-        maps: Option<Box<[Option<TensorMap>; 2]>>,
+        maps: Option<Box<[Option<TensorMap>]>>,
         table: Box<[u64]>,
     },
     Library(Box<Matmul>),
@@ -87,7 +87,8 @@ impl Command {
                 let (count, first) = (if *as_structure { 1 } else { words.len() }, words.as_mut_ptr());
                 let mut pointers = SmallVec::<[*mut c_void; WORDS]>::new();
                 pointers.extend((0..count).map(|word| first.wrapping_add(word).cast()));
-                let mut descriptors = [sys::CUtensorMap { opaque: [0; 16] }; 2];
+                let mut descriptors = SmallVec::<[sys::CUtensorMap; 2]>::new();
+                descriptors.resize(maps.as_ref().map_or(0, |maps| maps.len()), sys::CUtensorMap { opaque: [0; 16] });
                 for (map, descriptor) in maps.iter().flat_map(|maps| maps.iter()).zip(&mut descriptors) {
                     if let Some(map) = map {
                         card.context.check("a tensor map", map.encode(address(map.place), descriptor))?;

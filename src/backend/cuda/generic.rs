@@ -95,10 +95,11 @@ impl Recorder<'_> {
 }
 
 impl Model {
-    /// `None` for the row family, and for a step that is beyond the generic kernels' tables.
+    /// `None` for the row and sweep families, and for a step that is beyond the generic kernels' tables.
     pub fn generic(&self, group: &Group, quote: &Quote) -> Option<Generic> {
         let mut recorder = Recorder { model: self, calls: Calls::default(), operations: Vec::new(), seconds: 0.0 };
         match &quote.engine {
+            Engine::Sweep(_) => return None,
             Engine::Portable(schedule) => recorder.calls.group(group, schedule, &self.limits)?,
             Engine::Tensor { copies, .. } | Engine::Library { copies, .. } => {
                 let packed = pack::pack(&group.steps[0], *copies)?;

@@ -25,6 +25,7 @@ mod prebuilt;
 mod queue;
 mod quote;
 mod route;
+mod sweep;
 mod tensor_map;
 #[cfg(test)]
 mod tests;
@@ -110,6 +111,10 @@ impl CostModel for Cuda {
         // cuBLASLt counts as present, since finding out means loading it. Where it is not, compiling takes the next quote.
         let allowance = route::Allowance { workspace: self.capabilities.total_memory / WORKSPACE_SHARE, library: true };
         self.queue.card.model.quote(group, allowance).map(|quote| quote.estimate)
+    }
+
+    fn stores_sweeps(&self) -> bool {
+        self.queue.card.model.hardware.arch == sweep::ARCH
     }
 }
 

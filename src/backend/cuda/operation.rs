@@ -2,10 +2,10 @@
 
 use super::gemm::Gemm;
 use super::tensor_map::TensorMap;
-use super::tile;
+use super::{sweep, tile};
 use crate::backend::gpu::generic::Signature;
 use crate::backend::gpu::kernel::Kernel;
-use crate::backend::gpu::{Parameter, print};
+use crate::backend::gpu::{Launch, Parameter, print};
 use crate::program::Place;
 
 /// A kernel, as the key of the cache.
@@ -15,6 +15,7 @@ pub(crate) enum Code {
     /// Any number of its blocks does all the work.
     Tile(Box<tile::Spec>),
     Bf16x3,
+    Sweep(Box<sweep::Source>),
     Generic(Box<Signature>),
     GenericMma(tile::generic::Signature),
 }
@@ -25,6 +26,7 @@ impl Code {
             Code::Portable(kernel) => kernel.name,
             Code::Tile(_) => tile::ENTRY,
             Code::Bf16x3 => tile::bf16x3::ENTRY,
+            Code::Sweep(_) => sweep::ENTRY,
             Code::Generic(signature) => signature.template().kernel.name,
             Code::GenericMma(_) => tile::generic::ENTRY,
         }
@@ -35,6 +37,7 @@ impl Code {
             Code::Portable(kernel) => print::cuda::source(kernel),
             Code::Tile(spec) => tile::source(spec),
             Code::Bf16x3 => tile::bf16x3::source(),
+            Code::Sweep(source) => source.text(),
             Code::Generic(signature) => print::cuda::source(&signature.template().kernel),
             Code::GenericMma(signature) => signature.source(),
         }
@@ -45,6 +48,7 @@ impl Code {
             Code::Portable(kernel) => kernel.threads,
             Code::Tile(spec) => spec.threads(),
             Code::Bf16x3 => tile::bf16x3::THREADS,
+            Code::Sweep(source) => source.threads,
             Code::Generic(signature) => signature.template().kernel.threads,
             Code::GenericMma(_) => tile::generic::THREADS,
         }
@@ -55,6 +59,7 @@ impl Code {
             Code::Portable(kernel) => print::cuda::shared_bytes(kernel),
             Code::Tile(spec) => spec.shared_bytes(),
             Code::Bf16x3 => 0,
+            Code::Sweep(source) => source.shared_bytes,
             Code::Generic(signature) => print::cuda::shared_bytes(&signature.template().kernel),
             Code::GenericMma(signature) => signature.shared_bytes(),
         }
@@ -68,7 +73,7 @@ impl Code {
 
     /// Whether it uses instructions that only the exact architecture has.
     pub fn is_specific(&self) -> bool {
-        matches!(self, Code::Tile(spec) if spec.is_specific())
+        matches!(self, Code::Tile(spec) if spec.is_specific()) || matches!(self, Code::Sweep(_))
     }
 }
 
@@ -84,8 +89,8 @@ pub(crate) struct KernelLaunch {
     pub code: Code,
     pub blocks: usize,
     pub arguments: Vec<Argument>,
-    /// Two more arguments, if the kernel uses the tensor memory accelerator. It ignores one that is missing.
-    pub maps: Option<Box<[Option<TensorMap>; 2]>>,
+    /// More arguments, if the kernel uses the tensor memory accelerator. It ignores one that is missing.
+    pub maps: Option<Box<[Option<TensorMap>]>>,
     /// One more argument of a generic kernel: its table as words, without the zeros at its end.
     pub table: Box<[u64]>,
 }
@@ -93,6 +98,15 @@ pub(crate) struct KernelLaunch {
 impl KernelLaunch {
     pub fn new(code: Code, blocks: usize, arguments: Vec<Argument>) -> KernelLaunch {
         KernelLaunch { code, blocks, arguments, maps: None, table: Box::default() }
+    }
+
+    /// The launch of a kernel tree, where `place` tells what each of its buffers stands for.
+    pub fn of_tree(launch: Launch, place: impl Fn(Place) -> Place) -> KernelLaunch {
+        let pointers = launch.buffers.into_iter().map(|buffer| Argument::Pointer(place(buffer)));
+        let arguments = pointers.chain(launch.parameters.into_iter().map(Argument::Value)).collect();
+        let is_wide = launch.kernel.index.size() == 8;
+        let own = KernelLaunch::new(Code::Portable(Box::new(launch.kernel)), launch.blocks, arguments);
+        if launch.table.is_empty() { own } else { own.with_table(&launch.table, is_wide) }
     }
 
     /// The launch with a table whose entries have 64 bits if `is_wide`, else 32.

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::gemm::{self, Gemm};
 use super::hardware::{Hardware, LAUNCH_SECONDS};
 use super::pack::{self, Packed};
+use super::sweep;
 use super::tile::bf16x3::Bf16x3;
 use super::tile::{self, Math};
 use crate::backend::gpu::quote::{CACHE_GAIN, Tiles, streaming_seconds};
@@ -85,6 +86,7 @@ pub(crate) enum Engine {
         copies: Copies,
         workspace: usize,
     },
+    Sweep(Box<sweep::Plan>),
 }
 
 #[derive(Clone, Debug)]
@@ -98,6 +100,8 @@ pub(super) fn quotes(group: &Group, library: bool, hardware: &Hardware, limits: 
     let portable = gpu::quotes(group, limits).into_iter();
     let mut quotes: SmallVec<_> =
         portable.map(|quote| Quote { estimate: quote.estimate, engine: Engine::Portable(quote.schedule) }).collect();
+    let swept = sweep::Plan::new(&group.steps[0], hardware, limits);
+    quotes.extend(swept.map(|plan| Quote { estimate: plan.estimate, engine: Engine::Sweep(Box::new(plan)) }));
     if let [step] = &group.steps[..]
         && step.as_product().is_some_and(|product| product.is_sum_of_products() && product.is_matrix())
         && step.compute.real().is_float()

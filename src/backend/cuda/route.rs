@@ -2,7 +2,7 @@
 
 use super::gemm::Gemm;
 use super::hardware::{Hardware, LAUNCH_SECONDS};
-use super::operation::{Argument, Code, KernelLaunch, Operation};
+use super::operation::{KernelLaunch, Operation};
 use super::pack::{self, Packed};
 use super::quote::{self, BF16X3_FAMILY, Copies, Engine, LIBRARY_FAMILY, Quote, TENSOR_FAMILY};
 use super::tile::bf16x3::{Bf16x3, Gate};
@@ -80,6 +80,10 @@ impl Model {
         let step = &group.steps[0];
         let mut routes: Vec<Route> = match &quote.engine {
             Engine::Portable(schedule) => self.portable(group, schedule, breadth, |_| true),
+            Engine::Sweep(plan) => {
+                let route = |launches| Route { estimate: quote.estimate, parts: vec![Part::Kernels(launches)] };
+                plan.launches().map(route).into_iter().collect()
+            }
             &Engine::Library { copies, workspace } => self.library(step, copies, workspace).into_iter().collect(),
             Engine::Tensor { copies, optional, math, schedule } => {
                 let masks = (0..8).map(|mask| [mask & 1 != 0, mask & 2 != 0, mask & 4 != 0]);
@@ -106,16 +110,8 @@ impl Model {
         // The group's own tensors may lie in the workspace, so its kernels see them all as arguments.
         let mut group = group.clone();
         let places = number_places(group.steps.iter_mut().flat_map(Step::accesses_mut));
-        let launch = |launch: gpu::Launch| {
-            let pointers = launch.buffers.into_iter().map(|place| match place {
-                Place::Argument(number) => Argument::Pointer(places[number]),
-                place => Argument::Pointer(place),
-            });
-            let arguments = pointers.chain(launch.parameters.into_iter().map(Argument::Value)).collect();
-            let is_wide = launch.kernel.index.size() == 8;
-            let own = KernelLaunch::new(Code::Portable(Box::new(launch.kernel)), launch.blocks, arguments);
-            if launch.table.is_empty() { own } else { own.with_table(&launch.table, is_wide) }
-        };
+        let place = |place: Place| if let Place::Argument(number) = place { places[number] } else { place };
+        let launch = |launch: gpu::Launch| KernelLaunch::of_tree(launch, place);
         let mut candidates = gpu::candidates(&group, schedule, &self.limits, breadth);
         candidates.retain(|candidate| allowed(candidate.family));
         candidates.truncate(if breadth == 1 { 1 } else { usize::MAX });

@@ -1,6 +1,6 @@
 //! Picks the kernel family for a group.
 
-use super::{Candidate, Limits, Schedule, direct, gather, patch, rows, scatter, simt};
+use super::{Candidate, Limits, Schedule, direct, gather, patch, rows, scatter, simt, sweep};
 use crate::program::Group;
 
 /// The best few ways of each family to run the group by the schedule of one of its quotes, fastest first; `each` from a
@@ -11,6 +11,9 @@ pub(crate) fn candidates<'a>(
     limits: &'a Limits,
     each: usize,
 ) -> Vec<Candidate<'a>> {
+    if group.is_sweep() {
+        return sweep::candidate(&group.steps[0], limits).into_iter().collect();
+    }
     if rows::takes(group) {
         return rows::candidate(group, limits).into_iter().collect();
     }

@@ -17,10 +17,11 @@ pub(crate) mod rows;
 mod scatter;
 pub(crate) mod schedule;
 mod simt;
+pub(crate) mod sweep;
 #[cfg(test)]
 pub(super) mod tests;
 pub(crate) mod tiers;
-mod timing;
+pub(crate) mod timing;
 pub(crate) mod tune;
 
 pub(crate) use choose::candidates;

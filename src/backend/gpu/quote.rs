@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use super::registers::fastest_first;
 use super::schedule::{bytes, leaders};
 use super::timing::{self, LATENCY, LAUNCH_BOUND, SEMIRING_FACTOR};
-use super::{Limits, Schedule, direct, gather, parts, patch, rows, scatter, simt};
+use super::{Limits, Schedule, direct, gather, parts, patch, rows, scatter, simt, sweep};
 use crate::program::{Estimate, Group, Role, Step};
 
 /// A way to sum a group's terms, and what the best kernel for it will roughly cost. The workspace is exact.
@@ -62,6 +62,11 @@ pub(crate) fn quotes(group: &Group, limits: &Limits) -> SmallVec<[Quote; 4]> {
 fn all(group: &Group, limits: &Limits) -> SmallVec<[Quote; 4]> {
     let step = &group.steps[group.steps.len() - 1];
     let chain = |family, seconds| Quote::new(family, seconds, step, Schedule::sequential(step));
+    if group.is_sweep() {
+        let quote =
+            |only: super::Candidate<'_>| Quote { estimate: only.estimate(), schedule: Schedule::sequential(step) };
+        return sweep::candidate(step, limits).map(quote).into_iter().collect();
+    }
     if rows::takes(group) || step.scatters() {
         let only = if step.scatters() { scatter::candidate(step, limits) } else { rows::candidate(group, limits) };
         let estimate = only.map(|candidate| candidate.estimate());

@@ -12,7 +12,7 @@ pub(super) const WARP: usize = 32;
 pub(super) const SECTOR: usize = 32;
 pub(super) const LINE: usize = 128;
 /// The registers of a multiprocessor.
-pub(super) const REGISTERS: usize = 1 << 16;
+pub(crate) const REGISTERS: usize = 1 << 16;
 /// The instructions that a multiprocessor issues in a cycle, out of a peak of four.
 pub(super) const ISSUE_RATE: f64 = 3.0;
 /// A term that is no multiply-add takes about so many times the instructions.

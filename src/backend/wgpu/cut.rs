@@ -43,7 +43,7 @@ pub(super) struct Window {
     pub before: usize,
 }
 
-/// A group and the extents of its boxes: on the outer axes of several steps, on those that number the rows of a
+/// A group and the extents of its boxes: on the outer axes of several steps, on a sweep's batch, on those that number the rows of a
 /// selection or a scatter, and on all axes of any other step.
 pub(super) struct Cut<'a> {
     group: &'a Group,
@@ -90,12 +90,16 @@ impl<'a> Cut<'a> {
     /// The cut, and the price of its first piece.
     fn priced(group: &'a Group, limits: &Limits, bounds: &Bounds) -> Option<(Cut<'a>, Estimate)> {
         let first = &group.steps[0];
+        if group.is_sweep() && first.as_sweep().is_none_or(|_| gpu::sweep::turns(first, limits) > bounds.terms) {
+            return None;
+        }
         if group.steps.len() > 1
             && group.steps.iter().flat_map(Step::accesses).filter(|a| is_stored(a)).count() > limits.buffers
         {
             return None;
         }
         let axes = match group.steps.len() {
+            1 if group.is_sweep() => first.as_sweep()?.batch().len(),
             1 if first.reducer.selects() || first.scatters() => first.row_axes(),
             1 => first.extents.len(),
             _ => group.outer,
@@ -141,6 +145,10 @@ impl<'a> Cut<'a> {
                 if elements.saturating_mul(access.dtype.size()) > bounds.binding - bounds.alignment {
                     return Some(heaviest(0..all, &span));
                 }
+            }
+            if step.sweep.is_some() {
+                // Its family keeps each launch short.
+                return None;
             }
             let (outputs, terms) = (volume(0..step.kept), volume(step.kept..step.extents.len()));
             if by_rows {
@@ -273,7 +281,7 @@ impl Piece {
                 }
             }
         }
-        if group.steps.len() == 1 && group.steps[0].extents.contains(&1) {
+        if group.steps.len() == 1 && !group.is_sweep() && group.steps[0].extents.contains(&1) {
             group = Group::single(group.steps.remove(0).canonical(0));
         }
         Piece { group, windows: windows.into_iter().map(|(window, _)| window).collect() }

@@ -31,6 +31,11 @@ impl CostModel for Wgpu {
         cut::estimate(group, &self.0.limits, &self.0.bounds)
     }
 
+    /// With its output, that is as many as every adapter can bind.
+    fn most_reads(&self) -> usize {
+        5
+    }
+
     fn shares_arena(&self) -> bool {
         false
     }

@@ -11,6 +11,8 @@ use crate::program::formula::{Draft, Finished, Numbers, Policy, Source};
 
 /// The values of [`Policy::holds`] that are tried where a formula does not fit whole.
 const HOLDS: [usize; 2] = [8, 512];
+/// So many families of sweeps are left out in turn. Each trial lowers the whole phase.
+const MOST_TRIALS: usize = 8;
 
 /// One form of a phase, lowered.
 pub(super) struct Candidate {
@@ -67,10 +69,44 @@ fn faster(first: Result<Candidate>, second: Result<Candidate>) -> Result<Candida
     compiled::faster_by(first, second, |candidate| compiled::seconds(&candidate.passes))
 }
 
-/// The fastest form within `limit` bytes. Forms that hold values are tried if the usual one must be sliced, and those that
-/// make values again if nothing else fits.
+/// The fastest form within `limit` bytes: with all the sweeps that it could have, with none, or without some families.
 pub(super) fn choose(draft: &Draft, limit: usize, backend: &Arc<dyn Backend>) -> Result<Candidate> {
-    let usual = Policy { is_host: backend.capabilities().is_host, prologues: true, holds: None, remakes: false };
+    let mut draft = draft.clone();
+    let families = draft.find_sweeps(backend.stores_sweeps());
+    let with = |adopted: &[bool]| {
+        let mut draft = draft.clone();
+        families.iter().zip(adopted).filter(|it| *it.1).for_each(|(family, _)| draft.adopt(family));
+        // A device may decline a sweep, and that form is then out of the running.
+        fastest(&draft, limit, backend).map_err(|error| match error {
+            Error::Descriptor { .. } => Error::MemoryLimit { limit, needed: usize::MAX },
+            other => other,
+        })
+    };
+    if families.is_empty() {
+        return fastest(&draft, limit, backend);
+    }
+    let seconds = |form: &Result<Candidate>| form.as_ref().map_or(f64::INFINITY, |it| compiled::seconds(&it.passes));
+    let mut adopted = vec![true; families.len()];
+    let mut best = with(&adopted);
+    for family in (0..families.len().min(MOST_TRIALS)).filter(|_| families.len() > 1) {
+        adopted[family] = false;
+        let trial = with(&adopted);
+        adopted[family] = seconds(&trial) >= seconds(&best) && best.is_ok();
+        best = faster(best, trial);
+    }
+    faster(best, fastest(&draft, limit, backend))
+}
+
+/// The fastest form of a draft's own nodes. Forms that hold values are tried if the usual one must be sliced, and those
+/// that make values again if nothing else fits.
+fn fastest(draft: &Draft, limit: usize, backend: &Arc<dyn Backend>) -> Result<Candidate> {
+    let usual = Policy {
+        is_host: backend.capabilities().is_host,
+        most_reads: backend.most_reads(),
+        prologues: true,
+        holds: None,
+        remakes: false,
+    };
     let holding = HOLDS.map(|ratio| Policy { holds: Some(ratio), ..usual });
     let remaking = [usual, holding[0]].map(|policy| Policy { remakes: true, ..policy });
     let (mut best, mut tried) = (Err::<Candidate, _>(Error::MemoryLimit { limit, needed: usize::MAX }), Vec::new());

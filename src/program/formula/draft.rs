@@ -35,6 +35,8 @@ pub(super) enum Mark {
     /// It is what has become of such a node in its phase, and has lookups.
     Gather,
     Scatter,
+    /// It holds the nodes between some scores and their reduction.
+    Sweep,
 }
 
 /// What an argument of the graph is bound to.
@@ -167,7 +169,9 @@ impl Draft {
     /// Whether the node multiplies two values and uses each of their elements several times.
     pub(super) fn expands_product(&self, node: &Node) -> bool {
         let volume = self.size(&self.loops(node));
-        node.term == Pointwise::product(2) && node.inputs.iter().all(|read| self.elements(read.value) < volume)
+        node.term == Pointwise::product(2)
+            && node.sweep.is_none()
+            && node.inputs.iter().all(|read| self.elements(read.value) < volume)
     }
 
     pub(super) fn writer(&self, value: usize) -> Option<usize> {

@@ -7,13 +7,10 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Policy;
-use super::draft::{Draft, Mark, Term};
+use super::draft::{Draft, Mark, Term, renaming};
 use crate::program::{Arg, Epilogue, Lookup, Node, Op, Pointwise, Read};
 use crate::types::{Binary, DType, Reducer, Unary};
 
-/// The most tensors that a step reads, on a GPU and on the CPU. With its output, that is as many as every wgpu adapter
-/// can bind, and as the CPU's kernels walk.
-const MOST_READS: [usize; 2] = [5, 7];
 /// The most operations in an expression, which bounds a kernel's code and its buffers.
 const MOST_OPERATIONS: usize = 40;
 /// A step of so few points costs no more than its launch, so repeating work in it is free.
@@ -122,10 +119,6 @@ impl Inliner<'_> {
         &self.draft.graph.nodes[at]
     }
 
-    fn most_reads(&self) -> usize {
-        MOST_READS[usize::from(self.policy.is_host)]
-    }
-
     /// Whether all that read `value` are the `private` readers in the step at hand.
     fn owns(&self, value: usize, private: usize) -> bool {
         let root = self.draft.graph.root(value);
@@ -145,8 +138,11 @@ impl Inliner<'_> {
     fn result(&mut self, value: usize, target: usize) -> Node {
         let dtype = self.draft.dtype(target);
         let is_same = self.draft.dtype(value) == dtype && self.draft.elements(value) == self.draft.elements(target);
-        match self.draft.writer(value).filter(|&at| is_same && self.owns(value, 1) && !self.node(at).reducer.selects())
-        {
+        let can_write = |node: &Node| {
+            let is_diagonal = self.draft.elements(value) < self.draft.elements(node.output);
+            node.indices.is_none() && !(node.sweep.is_some() && is_diagonal)
+        };
+        match self.draft.writer(value).filter(|&at| is_same && self.owns(value, 1) && can_write(self.node(at))) {
             Some(writer) => {
                 let top = self.open(value, writer, true);
                 Node { output: target, ..self.step(top) }
@@ -160,22 +156,29 @@ impl Inliner<'_> {
 
     /// The step that ends with the node `top`.
     fn step(&mut self, top: Opened) -> Node {
-        let node = self.node(top.node).clone();
-        if self.draft.marks[top.node] == Mark::Row || node.reducer.selects() || node.inputs.is_empty() {
+        let mut node = self.node(top.node).clone();
+        if let Some(sweep) = &mut node.sweep {
+            let own = self.draft.span(node.inputs.iter().map(|read| read.value));
+            sweep.1.rename(renaming(&own, &self.draft.span(top.inputs.iter().copied())));
+        }
+        if matches!(self.draft.marks[top.node], Mark::Row | Mark::Sweep)
+            || node.reducer.selects()
+            || node.inputs.is_empty()
+        {
             return Node { inputs: top.inputs.iter().map(|&value| self.load(value)).collect(), ..node };
         }
         if self.draft.reduces(&node) || node.scatters() {
             // Slicing may give the step one more read, of the total so far.
-            return self.reduction(top, self.most_reads() - 1);
+            return self.reduction(top, self.policy.most_reads - 1);
         }
-        let region = self.grow(top, node.compute, self.most_reads() - 1, true);
+        let region = self.grow(top, node.compute, self.policy.most_reads - 1, true);
         let (expression, mut statements) = (self.express(&region), self.statements(&region));
         let lookups = self.lookups(&region);
         let inputs: Vec<Read> = region.leaves.iter().map(|leaf| self.load(leaf.0)).collect();
         let Some(core) = region.core else {
             return Node { inputs: inputs.into(), term: expression, lookups, statements, ..node };
         };
-        let core = self.reduction(core, self.most_reads() - inputs.len().max(1));
+        let core = self.reduction(core, self.policy.most_reads - inputs.len().max(1));
         statements.splice(0..0, core.statements.iter().cloned());
         Node { epilogue: Epilogue { inputs, expression }, output: node.output, statements, ..core }
     }
@@ -209,7 +212,7 @@ impl Inliner<'_> {
         let Some(writer) = self.draft.writer(value).filter(is_function) else { return self.load(value) };
         let (is_private, follows) = (self.owns(value, 1), self.follows_reduction[writer]);
         let top = self.open(value, writer, is_private);
-        let region = self.grow(top, compute, self.most_reads(), false);
+        let region = self.grow(top, compute, self.policy.most_reads, false);
         let (prologue, &[(leaf, _)]) = (self.express(&region), &region.leaves[..]) else { return self.load(value) };
         let read = match prologue.ops() {
             [] => self.load(leaf),

@@ -14,13 +14,23 @@ const MOST_BANDS: usize = 8;
 /// Bands and ranges start at multiples of this, which keeps tensors aligned and tiles full.
 const GRANULE: usize = 64;
 /// Every dtype that positions are computed in holds the integers up to this.
-const EXACT: f64 = (1 << f32::MANTISSA_DIGITS) as f64;
+pub(super) const EXACT: f64 = (1 << f32::MANTISSA_DIGITS) as f64;
 
 /// The least and the greatest that some values can be, if that is known. They are exact integers, or all one number.
-type Interval = Option<[f64; 2]>;
+pub(super) type Interval = Option<[f64; 2]>;
 
-fn point(value: f64) -> Interval {
+pub(super) fn point(value: f64) -> Interval {
     (!value.is_nan()).then_some([value; 2])
+}
+
+pub(super) fn identity(reducer: Reducer) -> Interval {
+    match reducer {
+        Reducer::Sum => point(0.0),
+        Reducer::Product => point(1.0),
+        Reducer::Max => point(f64::NEG_INFINITY),
+        Reducer::Min => point(f64::INFINITY),
+        _ => None,
+    }
 }
 
 /// The truth that `always` holds or `never` holds, or else either.
@@ -28,7 +38,7 @@ fn truth(always: bool, never: bool) -> Interval {
     Some([f64::from(u8::from(always)), f64::from(u8::from(!never))])
 }
 
-fn apply(op: Op, get: impl Fn(Arg) -> Interval) -> Interval {
+pub(super) fn apply(op: Op, get: impl Fn(Arg) -> Interval) -> Interval {
     const LOWEST: f64 = f64::NEG_INFINITY;
     let is = |arg: Arg, value: f64| get(arg) == point(value);
     let exact = |arg: Arg| get(arg).filter(|ends| ends.iter().all(|end| end.abs() <= EXACT && end.fract() == 0.0));
@@ -120,13 +130,7 @@ impl Corner<'_> {
         for node in &graph.nodes {
             let load = |read: &Read| self.load(read, node.compute, &values);
             let term = self.evaluate(&node.term, node.compute, &node.inputs.iter().map(load).collect::<Vec<_>>());
-            let identity = match node.reducer {
-                Reducer::Sum => point(0.0),
-                Reducer::Product => point(1.0),
-                Reducer::Max => point(f64::NEG_INFINITY),
-                Reducer::Min => point(f64::INFINITY),
-                _ => None,
-            };
+            let identity = identity(node.reducer);
             if reduces(graph, node).any(|mode| mode == reduced) && (identity.is_none() || term != identity) {
                 return false;
             }
@@ -180,8 +184,10 @@ impl Finished {
         let skips = |(modes, boxes): &([Mode; 2], Vec<[Range<usize>; 2]>)| {
             boxes.iter().any(|own| own[1].len() < graph.extents[modes[1]])
         };
-        let found =
-            pairs.filter(|_| !graph.writers().any(is_held)).map(|pair| (pair, self.boxes(numbers, pair))).find(skips);
+        let found = pairs
+            .filter(|_| !graph.writers().any(is_held) && graph.nodes.iter().all(|node| node.sweep.is_none()))
+            .map(|pair| (pair, self.boxes(numbers, pair)))
+            .find(skips);
         found.map_or(Vec::new(), |(modes, boxes)| boxes.iter().map(|ranges| self.narrowed(modes, ranges)).collect())
     }
 

@@ -1,11 +1,12 @@
 //! A formula as a graph, by passes that each take a graph to a graph.
 //!
 //! `translate` makes one node for each operation, `gradient` differentiates those, `products` orders the sums of
-//! products, and `phases` cuts the graph where a computed subscript needs a tensor whole. In each phase, `inline` collects
-//! pointwise nodes in the terms and epilogues of others, and `modes` gives a reader the modes of its writer, so that the
+//! products, and `phases` cuts the graph where a computed subscript needs a tensor whole. In each phase, `sweeps` joins
+//! reductions with the products before them, `inline` collects pointwise nodes in the terms and epilogues of others, and `modes` gives a reader the modes of its writer, so that the
 //! two can be fused and sliced together. `masks` then cuts away what a comparison of indices masks.
 
 mod addressing;
+mod band;
 mod draft;
 mod functions;
 mod gradient;
@@ -14,11 +15,14 @@ mod masks;
 mod math;
 mod modes;
 mod numbers;
+mod online;
 mod phases;
 mod products;
 mod reductions;
+mod scores;
 mod storage;
 mod subscripts;
+mod sweeps;
 mod translate;
 mod typing;
 
@@ -32,6 +36,8 @@ use super::Graph;
 pub(crate) struct Policy {
     /// Whether the device is the CPU, on which 16-bit floats gain nothing.
     pub is_host: bool,
+    /// The most tensors that a step reads.
+    pub most_reads: usize,
     /// Whether a function of one tensor is applied as a matrix product loads it, and not stored first.
     pub prologues: bool,
     /// A reduction that is this many times smaller than the largest intermediate is held whole, between passes that can

@@ -171,6 +171,7 @@ impl Unifier<'_> {
                 let new = self.value(&mut graph, instance, *output);
                 written.insert((instance, std::mem::replace(output, new)), new);
             }
+            node.sweep.iter_mut().for_each(|sweep| sweep.1.rename(|mode| self.class(instance, mode)));
             graph.nodes.push(node);
         }
         graph

@@ -4,7 +4,7 @@ use super::draft::{Draft, Mark, Term};
 use super::typing::{Typed, is_inexact};
 use crate::error::Error;
 use crate::program::rows::{normalised_power, shifted_power};
-use crate::program::{Node, Op};
+use crate::program::{Node, Op, sweep};
 use crate::syntax::formula::Reduction;
 use crate::types::{Binary, DType, Mode, Modes, Reduce, Reducer, Scalar, Unary};
 
@@ -126,7 +126,7 @@ impl Draft {
     /// `log Σ exp(x - shift) + shift`. The shift is the greatest term, kept finite so that infinities do not cancel.
     fn log_sum_exp(&mut self, x: Term, modes: &[Mode], dtype: DType) -> Term {
         let (compute, greatest) = (dtype.accumulator(), self.reduce(x, modes, Reducer::Max, dtype));
-        let largest = Scalar::from(if compute == DType::F32 { f32::MAX.into() } else { f64::MAX });
+        let largest = Scalar::from(sweep::largest(compute));
         let m = self.math(compute);
         let finite =
             m.binary(Binary::Min, m.binary(Binary::Max, greatest, m.negate(m.number(largest))), m.number(largest));

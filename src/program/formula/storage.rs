@@ -14,6 +14,10 @@ impl Draft {
                 is_factor[self.graph.root(value)] |= !policy.is_host && self.dtype(left) == self.dtype(right);
             }
         }
+        for node in self.graph.nodes.iter().filter(|_| !policy.is_host) {
+            let factors = node.sweep.as_deref().map_or(0, |(it, _)| 2 * it.scores.len() + usize::from(it.has_values));
+            node.inputs[..factors].iter().for_each(|read| is_factor[self.graph.root(read.value)] = true);
+        }
         for (value, is_factor) in self.graph.values.iter_mut().zip(is_factor) {
             if value.argument.is_none() && !value.is_cast && !is_factor {
                 value.dtype = value.dtype.accumulator();
@@ -22,7 +26,7 @@ impl Draft {
         let Some(ratio) = policy.holds else { return };
         let intermediates = self.graph.nodes.iter().filter(|node| self.graph.values[node.output].argument.is_none());
         let largest = intermediates.clone().map(|node| self.graph.bytes(node.output)).max().unwrap_or(0);
-        let reductions = intermediates.filter(|node| self.reduces(node) && !node.reducer.selects());
+        let reductions = intermediates.filter(|node| self.reduces(node) && node.indices.is_none());
         let held: Vec<usize> =
             reductions.map(|node| node.output).filter(|&value| self.graph.bytes(value) <= largest / ratio).collect();
         for value in held {

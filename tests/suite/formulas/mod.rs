@@ -7,3 +7,4 @@ mod notation;
 mod plans;
 mod random;
 mod subscripts;
+mod sweeps;

@@ -109,14 +109,15 @@ fn masked_work_is_skipped_and_no_other() {
     ] {
         let text = format!("S[h,q,k] = sum[d](Q[h,q,d] * K[h,k,d]); O[h,q,d] = sum[k]({weights} * V[h,k,d])");
         let [masked, whole] = agrees_with_variant(&text, hidden, &shapes);
-        let has_bands = masked.to_string().contains("then:");
-        assert!(has_bands == (most < 1.0) && masked.flops() <= 1.1 * most * whole.flops(), "{weights}\n{masked}");
+        let share = masked.flops() / whole.flops();
+        assert!(share <= 1.1 * most && (most < 1.0 || share > 0.8), "{weights}\n{masked}");
     }
 }
 
 #[test]
 fn the_cpu_keeps_a_large_intermediate_in_blocks_on_any_threads() {
-    let formula = Formula::parse("best[n] = argmin[c](sum[d](X[n,d] * C[c,d]))").unwrap();
+    // A sweep computes in one dtype, so the cast rules it out.
+    let formula = Formula::parse("best[n] = argmin[c](f64(sum[d](X[n,d] * C[c,d])))").unwrap();
     let (count, centres) = (12_001, 400);
     // Each point is one of the centres, negated. All lie on the unit circle, so that centre is its best.
     let circle = |at: usize, sign: f32| {

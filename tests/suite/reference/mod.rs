@@ -11,6 +11,7 @@ mod network;
 mod oracle;
 mod slicing;
 mod subscript;
+mod sweep;
 
 pub use array::{Array, Fill, Value};
 pub use case::Case;
@@ -18,3 +19,4 @@ pub use dice::Dice;
 pub use formula::RandomFormula;
 pub use oracle::Oracle;
 pub use slicing::Slicing;
+pub use sweep::{RandomSweep, Values};

@@ -90,6 +90,7 @@ pub(super) struct LoopNest {
     patterns: Vec<Pattern>,
     pattern_ranges: [Range<usize>; 3],
     block_cycles: usize,
+    has_epilogue: bool,
     tasks: usize,
 }
 
@@ -142,12 +143,15 @@ impl LoopNest {
                     && (tensor != C || plan.staging_bytes == 0)
             };
             patterns.extend(Pattern::new(step, number, access, &shape).filter(pays));
+            let addends = (2..).zip(&step.epilogue.inputs).filter(|it| tensor == C && it.1.access != step.output);
+            patterns.extend(addends.filter_map(|(number, input)| Pattern::new(step, number, &input.access, &shape)));
             pattern_ranges[tensor] = start..patterns.len();
         }
         LoopNest {
             patterns,
             pattern_ranges,
             block_cycles: plan.block_cycles,
+            has_epilogue: !step.epilogue.is_identity(),
             grids,
             radices,
             macro_kernels,
@@ -236,6 +240,16 @@ impl LoopNest {
         let mut ranges = self.pattern_ranges.iter().zip(new).filter(|(range, new)| *new && !range.is_empty());
         let first = ranges.next().map_or(0..0, |(range, _)| range.clone());
         &self.patterns[ranges.fold(first, |all, (range, _)| all.start.min(range.start)..all.end.max(range.end))]
+    }
+
+    /// Has `prefetcher` ask for what the epilogue of a block touches while its last terms are added. A micro-kernel only
+    /// asks for the lines that it writes itself.
+    #[inline]
+    pub fn await_epilogue<'a>(&'a self, call: &KernelArgs<'_>, visit: &Visit, prefetcher: &Prefetcher<'a>) {
+        if self.has_epilogue && visit.done + 1 == visit.terms {
+            let patterns = &self.patterns[self.pattern_ranges[C].clone()];
+            call.prefetch(prefetcher, (patterns, self.block_cycles), || visit.spot.0);
+        }
     }
 
     /// Where the kernel finds an input's block: at `buffer`, or in the tensor.

@@ -114,6 +114,7 @@ impl Shared {
             for at in columns {
                 visit.spot = nest.locate(COLUMNS, left + at, row);
                 let (b, c) = (self.buffer(call, round % 2, at), nest.sums_at(sums, down * self.across + at));
+                nest.await_epilogue(call, &visit, prefetcher);
                 nest.multiply(call, &visit, ([a, b], c), scratch, prefetcher);
             }
         }

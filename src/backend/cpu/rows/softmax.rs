@@ -32,7 +32,7 @@ impl Real for f64 {
 
     #[inline(always)]
     fn exponential(self) -> f64 {
-        elementary::exp_f64(self)
+        elementary::exp(self)
     }
 }
 
@@ -43,7 +43,7 @@ impl Real for f32 {
 
     #[inline(always)]
     fn exponential(self) -> f32 {
-        elementary::exp_f32(self)
+        elementary::exp(self)
     }
 }
 

@@ -44,7 +44,7 @@ pub(crate) fn launch(step: &Step, choice: &Choice, gate: Option<Gate>, hardware:
     let atom = Atom::find(tiling.math, problem.tensors[A].dtype, hardware.arch)?;
     let (spec, arguments) = Spec::new(&Instance { step, problem, tiling, atom, split_k, raster_width, gate });
     let map = |t: usize| Some(tiling.boxes[t].as_ref()?.map(problem, t, problem.factor(step, t).access.place));
-    let maps = tiling.uses_tma().then(|| Box::new([A, B].map(map)));
+    let maps = tiling.uses_tma().then(|| [A, B].map(map).into());
     let blocks = tiling.count(problem, false) * split_k;
     Some(KernelLaunch { maps, ..KernelLaunch::new(Code::Tile(Box::new(spec)), blocks, arguments) })
 }

@@ -174,7 +174,7 @@ impl Calls {
     /// Appends the calls that run `group` with the bits that its `schedule` stands for. The steps of a fused group run one
     /// after the other, and its locals lie in the workspace.
     pub fn group(&mut self, group: &Group, schedule: &Schedule, limits: &Limits) -> Option<()> {
-        if group.needs_whole_rows() || group.steps[0].scatters() {
+        if group.needs_whole_rows() || group.is_sweep() || group.steps[0].scatters() {
             return None;
         }
         if let [step] = &group.steps[..] {

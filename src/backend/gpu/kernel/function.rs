@@ -2,7 +2,7 @@
 
 use super::{Builder, Kernel, Node, Op, Statement, Ty, Value};
 use crate::backend::gpu::Parameter;
-use crate::program::{Input, Step};
+use crate::program::{Input, Pointwise, Step};
 use crate::types::DType;
 
 /// A function of some elements and of the run's scalars. Its value is an element of the compute dtype.
@@ -26,6 +26,22 @@ impl Function {
     pub fn epilogue(step: &Step) -> Function {
         let dtypes = [step.compute].into_iter().chain(step.epilogue.inputs.iter().map(|input| input.access.dtype));
         Function::new("epilogue", dtypes, |b, elements| b.epilogue(step, elements[0], elements[1..].iter().copied()))
+    }
+
+    /// `expression` of so many f32, for a value that stands beside 16-bit ones. Its quotients and powers are those of the
+    /// hardware's approximations, which lose a few of f32's last bits.
+    pub fn of_singles(expression: &Pointwise, operands: usize) -> Function {
+        let dtypes = std::iter::repeat_n(DType::F32, operands);
+        let mut function =
+            Function::new("term", dtypes, |b, elements| b.evaluate(expression, elements, DType::F32, None));
+        for (ty, node) in &mut function.tree.nodes {
+            match (*ty, node) {
+                (Ty::F32, Node::Apply(op @ Op::Divide, _)) => *op = Op::QuickDivide,
+                (Ty::F32, Node::Apply(op @ Op::Exp, _)) => *op = Op::QuickExp,
+                _ => {}
+            }
+        }
+        function
     }
 
     fn new(

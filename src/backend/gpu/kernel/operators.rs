@@ -45,7 +45,7 @@ impl Builder {
     }
 
     /// `expression` on `operands`, plus `total` if there is one. A product that is then added is a multiply-add.
-    fn evaluate<'b>(
+    pub fn evaluate<'b>(
         &'b self,
         expression: &Pointwise,
         operands: &[Value<'b>],

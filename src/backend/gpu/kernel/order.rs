@@ -26,6 +26,11 @@ impl<'b> Value<'b> {
         }
     }
 
+    /// Of a real float.
+    pub fn is_nan(self) -> Expr<'b> {
+        self.re.is_nan()
+    }
+
     /// The greater of two floats in one instruction; unspecified if either is NaN.
     pub fn quick_max(self, other: Value<'b>) -> Value<'b> {
         self.zip(other, |a, b| a.binary(Op::Max, b))

@@ -101,6 +101,11 @@ pub(crate) enum Op {
     Tanh,
     Erf,
     Atan2,
+    /// Of f32, on CUDA alone. Subnormal divisors, reciprocals and powers count as 0.
+    #[cfg(feature = "cuda")]
+    QuickDivide,
+    #[cfg(feature = "cuda")]
+    QuickExp,
 }
 
 /// A buffer or a workgroup array, by its index in the kernel.

@@ -46,6 +46,11 @@ impl Builder {
         Value::from_part(dtype, self.integer(part_ty(dtype), number))
     }
 
+    /// A constant of a real float.
+    pub fn real(&self, dtype: DType, number: f64) -> Value<'_> {
+        Value::real(dtype, self.float(part_ty(dtype), number))
+    }
+
     /// One of the run's scalars.
     pub fn scalar(&self, index: usize, dtype: DType) -> Value<'_> {
         let ty = Ty::lane(dtype);

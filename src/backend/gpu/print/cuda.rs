@@ -12,6 +12,19 @@ use crate::types::DType;
 /// Unlike `isnan`, this comparison merges with one beside it, so that a maximum that keeps NaN takes two instructions.
 const IS_NAN: &str = "template <class T> __device__ __forceinline__ bool is_nan(T x) { return x != x; }\n";
 
+const QUICK_DIVIDE: &str = r#"__device__ __forceinline__ float quick_divide(float x, float y) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return x * y;
+}
+"#;
+
+pub(crate) const QUICK_EXP: &str = r#"__device__ __forceinline__ float quick_exp(float x) {
+  x *= 1.442695041f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+"#;
+
 const UNPACK_F16: &str = r#"__device__ __forceinline__ float unpack_f16(unsigned word) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((unsigned short)word));
@@ -190,6 +203,8 @@ impl Dialect for Cuda<'_> {
             Op::Cos => pick("cosf", "cos"),
             Op::Tanh => pick("tanhf", "tanh"),
             Op::Erf => pick("erff", "erf"),
+            Op::QuickDivide => self.helper("quick_divide", QUICK_DIVIDE),
+            Op::QuickExp => self.helper("quick_exp", QUICK_EXP),
             Op::Atan2 => pick("atan2f", "atan2"),
             _ => unreachable!("{op:?} is a symbol"),
         };

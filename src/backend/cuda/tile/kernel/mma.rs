@@ -14,6 +14,7 @@ impl Writer<'_> {
         if tiling.math.is_warpgroup() {
             self.warpgroup_atom();
             self.text += include_str!("wgmma.cuh");
+            self.text += include_str!("wgmma_tile.cuh");
         } else {
             self.text += &warp_atom(self.spec.atom, tiling.math);
         }

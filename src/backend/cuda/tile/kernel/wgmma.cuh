@@ -19,12 +19,3 @@ template <class Loader> DEVICE unsigned long long descriptor(int stage, int oute
     unsigned long long panel = Loader::K_MINOR ? 1 : rows * width / 16, eight_rows = 8 * width / 16, mode = 128 / width;
     return (start >> 4 & 0x3fff) | panel << 16 | eight_rows << 32 | mode << 62;
 }
-
-// Starts the products of 16 terms, from term `a_k` of one operand and `b_k` of the other. Unless ADD is set they
-// replace the accumulators.
-template <int ADD> DEVICE void start_products(Accumulators& sums, int a, int a_k, int b, int b_k) {
-    FOR(m, EACH_M) {
-        int row = (m * WARPS_M + warp_m() / 4 * 4) * 16;
-        atom<ADD>(sums[0][0][m], descriptor<A>(a, row, a_k), descriptor<B>(b, 0, b_k));
-    }
-}
