@@ -47,6 +47,10 @@ pub enum Error {
     #[non_exhaustive]
     Extent { label: Label, operands: [usize; 2], extents: [usize; 2] },
 
+    /// Two block-sparse operands cut one label into different sections.
+    #[error("label {label} has other sections in operand {} than in operand {}: {difference}", operands[0], operands[1])]
+    #[non_exhaustive]
+    Sections { label: Label, operands: [usize; 2], difference: String },
     /// The number of operands is wrong.
     #[error("expected {expected} operands, got {actual}")]
     #[non_exhaustive]

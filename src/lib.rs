@@ -26,6 +26,7 @@
 //! | Permute, combine and reduce | [`Operation`], [`Reduction`] |
 //! | Put functions, sums and softmax between products | [`Formula`] |
 //! | Gather, scatter and convolve; contract a sparse tensor | [`Formula`], [`SparseTensor`] |
+//! | Keep only the blocks that a symmetry allows | [`BlockTensor`], [`contract_blocks`], [`contract_each`] |
 //! | Differentiate | [`GradientPlan`] |
 //! | Tell what went wrong | [`Error`] |
 //!
@@ -58,6 +59,9 @@ pub use backend::stop::Canceller;
 pub use error::{Error, Result};
 pub use spec::TensorDesc;
 pub use types::{Binary, DType, Element, Label, Precision, Scalar, Unary};
+
+pub use api::{BlockDesc, BlockOperand, BlockPlan, BlockTensor, contract_blocks, contract_each};
+pub use spec::BlockStructure;
 
 pub use api::{Formula, FormulaPlan, SparseTensor};
 pub use api::{GradientPlan, Mirrored, Operation, OperationPlan, Pending, Reduction, softmax_into};

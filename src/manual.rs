@@ -10,6 +10,7 @@ macro_rules! pages {
 pages! {
     readme: "../README.md",
     api: "../docs/api.md",
+    blocks: "../docs/blocks.md",
     cpu: "../docs/cpu.md",
     devices: "../docs/devices.md",
     formulas: "../docs/formulas.md",

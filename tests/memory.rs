@@ -5,10 +5,13 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::ops::ControlFlow::{Break, Continue};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use einfold::{DType, Device, Einsum, Operand, Tensor};
+use einfold::{BlockDesc, BlockStructure, DType, Device, Einsum, Operand, Tensor};
 
 /// A run's lists of arguments and the thread pool's queues, which no plan counts.
 const BOOKKEEPING: usize = 4096;
+
+/// The same for block-sparse tensors, where each thread also has tables of offsets.
+const TABLE_BOOKKEEPING: usize = 64 << 10;
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
@@ -80,6 +83,23 @@ fn a_run_stays_within_the_limit_and_the_plans_own_figure() {
         ALLOCATIONS.load(SeqCst) == before
     };
     assert!(plan.slices() > 1 || (0..20).any(is_free), "a warm run allocates:\n{plan}");
+}
+
+#[test]
+fn a_block_sparse_run_stays_within_the_limit() {
+    let Some(case) = own_case("a_block_sparse_run", 2) else { return };
+    let (dtype, limit) = [(DType::F64, 600_000), (DType::F16, 900_000)][case];
+    let structure = BlockStructure::from_charges(&[[9, 14, 11, 7]; 3], &[[0, 1, 0, 1]; 3], &[2], &[0]).unwrap();
+    let values = Tensor::zeros(&[structure.elements()], dtype, &Device::cpu()).unwrap();
+    let descs = vec![BlockDesc::new(&structure, values.desc()).unwrap(); 4];
+    let plan =
+        Einsum::parse("abc,cfd,dbe,efa->").unwrap().memory_limit(limit).plan_blocks(&descs, values.device()).unwrap();
+    let before = LIVE.load(SeqCst);
+    PEAK.store(before, SeqCst);
+    plan.run(&[&values as &dyn Operand; 4]).unwrap();
+    let measured = PEAK.load(SeqCst) - before;
+    assert!(plan.peak_memory() <= limit && measured > limit / 4, "{measured} bytes for\n{plan}");
+    assert!(measured <= plan.peak_memory() + TABLE_BOOKKEEPING, "{measured} bytes for\n{plan}");
 }
 
 /// The result is ten times the limit, and each operand more than the limit.

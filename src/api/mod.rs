@@ -4,6 +4,7 @@
 
 mod arithmetic;
 mod binding;
+mod block_sparse;
 mod constants;
 mod contract;
 mod create;
@@ -47,6 +48,7 @@ mod wgpu;
 #[cfg(feature = "wgpu-31")]
 mod wgpu_interop;
 
+pub use block_sparse::{BlockDesc, BlockOperand, BlockPlan, BlockTensor, contract_blocks, contract_each};
 pub use contract::{contract, contract_into, contract_iter};
 #[cfg(feature = "cudarc-0-19")]
 pub use cudarc::{CudarcView, CudarcViewMut};

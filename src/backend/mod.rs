@@ -19,6 +19,7 @@ pub(crate) use fence::Fence;
 pub(crate) use host::HostBuffer;
 
 use crate::error::Result;
+use crate::program::block_sparse::{Rates, TableProgram};
 use crate::program::{CostModel, Program};
 use crate::types::{DType, Scalar};
 
@@ -114,6 +115,17 @@ pub(crate) trait Backend: CostModel + Any + Send + Sync {
 
     /// `program` was lowered with this backend as its cost model.
     fn compile(&self, program: &Program, options: CompileOptions) -> Result<Box<dyn Executable>>;
+
+    /// The prices of tables of problems in f32, f64, c64 or c128.
+    fn table_rates(&self, dtype: DType) -> Rates;
+
+    /// The bytes that a run of `program` leases beside its temporaries.
+    fn table_workspace(&self, _program: &TableProgram) -> usize {
+        0
+    }
+
+    /// `program` was lowered with this backend's [`Backend::table_rates`].
+    fn compile_tables(&self, program: TableProgram) -> Result<Box<dyn Executable>>;
 
     /// Says that the calling thread will run many programs that lease up to `bytes`, until it drops the answer. A
     /// backend that would otherwise keep a spare block of each size can then use one for all.

@@ -17,7 +17,7 @@ pub(crate) struct PlanCache(Cache<u64, Arc<dyn Any + Send + Sync>>);
 
 /// A plan with what it was made for.
 pub(crate) struct Cached<K, P> {
-    key: K,
+    pub key: K,
     pub plan: P,
 }
 

@@ -3,6 +3,7 @@
 //! [`Compiled`] is the one plan. It takes any graph, and knows nothing of einsum. The modules `contraction`, `operation`
 //! and `gradient` make graphs for it, and `choose` finds the order of a contraction's steps.
 
+pub(crate) mod block_sparse;
 mod blocks;
 mod cache;
 mod choose;

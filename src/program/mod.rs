@@ -1,6 +1,7 @@
 //! Tree to steps: which to fuse, how to lay out intermediates, and how long each lives.
 
 mod arena;
+pub(crate) mod block_sparse;
 mod contract;
 mod cost;
 pub(crate) mod formula;

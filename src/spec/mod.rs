@@ -1,5 +1,6 @@
 //! Descriptors, and every check on them. A value of these types is valid.
 
+pub(crate) mod block_sparse;
 mod contraction;
 mod desc;
 pub(crate) mod formula;
@@ -10,6 +11,7 @@ mod reduction;
 mod sparse;
 mod window;
 
+pub use block_sparse::BlockStructure;
 pub(crate) use contraction::{Contraction, Factor};
 pub use desc::TensorDesc;
 pub use operation::OperandDesc;

@@ -8,6 +8,10 @@ pub(crate) const OPERANDS: usize = 100_000;
 pub(crate) const NESTING: usize = 10_000;
 /// The axes of one tensor.
 pub(crate) const RANK: usize = 1024;
+/// The blocks of one block-sparse tensor, the pairs of blocks in one step, and the parts of blocks in one table.
+pub(crate) const BLOCKS: usize = 1 << 24;
+pub(crate) const PAIRS: usize = 1 << 30;
+pub(crate) const SEGMENTS: usize = 1 << 24;
 pub(crate) const FORMULA_BYTES: usize = 1 << 20;
 /// A formula's numbers, names and operations, outside its subscripts.
 pub(crate) const FORMULA_PARTS: usize = 4096;

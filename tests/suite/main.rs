@@ -7,6 +7,7 @@ mod program;
 mod reference;
 
 mod api;
+mod block_sparse;
 #[cfg(feature = "cli")]
 mod cli;
 #[cfg(feature = "cuda")]

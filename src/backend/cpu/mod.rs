@@ -1,5 +1,6 @@
 //! The CPU backend. `docs/cpu.md` names its families, and `docs/cpu-kernels.md` describes them.
 
+mod block_sparse;
 mod cache;
 mod cascade;
 mod copy;
@@ -46,7 +47,9 @@ use super::host::{self, HostBuffer};
 use super::stop::Stop;
 use super::{Backend, Buffer, Capabilities, CompileOptions, Cores, Executable, Memory};
 use crate::error::{Error, Result};
+use crate::program::block_sparse::{Rates, TableProgram};
 use crate::program::{CostModel, Estimate, Group, Place, Program};
+use crate::types::DType;
 
 /// The modelled cycles in a second. It stands for a few cores, whatever the machine has: a cost that depended on the
 /// number of threads would change the plan, and with it the rounding.
@@ -170,6 +173,18 @@ impl Backend for Cpu {
         let launches: Vec<_> = program.groups.iter().zip(choices).map(launch).collect();
         let workspace = launches.iter().map(Launch::workspace).max().unwrap_or(0);
         Ok(Box::new(Pipeline { launches, threads: Arc::clone(&self.threads), arena, workspace }))
+    }
+
+    fn table_rates(&self, dtype: DType) -> Rates {
+        block_sparse::rates(dtype)
+    }
+
+    fn table_workspace(&self, program: &TableProgram) -> usize {
+        block_sparse::workspace(self.planner.isa, program)
+    }
+
+    fn compile_tables(&self, program: TableProgram) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(block_sparse::Tables::new(self.planner.isa, program, &self.threads)))
     }
 
     fn reserve(&self, bytes: usize) -> Result<Option<Box<dyn std::any::Any>>> {

@@ -23,7 +23,7 @@ impl<T> Deref for Table<T> {
 
     #[inline(always)]
     fn deref(&self) -> &[T] {
-        // SAFETY: only a pool makes a table that has entries, and it gives no more than the list has.
+        // SAFETY: neither a pool nor `refill` gives a table more entries than its list has.
         unsafe { self.entries.get_unchecked(..self.len) }
     }
 }
@@ -32,6 +32,17 @@ impl<T> Table<T> {
     /// This table's share of the bytes of its list.
     pub fn footprint(&self) -> usize {
         size_of_val(&*self.entries) / Arc::strong_count(&self.entries)
+    }
+}
+
+impl<T: Copy + Default> Table<T> {
+    /// Replaces the entries, in the same memory if that is large enough and no other table shares it.
+    pub fn refill(&mut self, entries: impl ExactSizeIterator<Item = T>) {
+        self.len = entries.len();
+        if self.entries.len() < self.len {
+            self.entries = std::iter::repeat_n(T::default(), 2 * self.len).collect();
+        }
+        Arc::make_mut(&mut self.entries).iter_mut().zip(entries).for_each(|(slot, entry)| *slot = entry);
     }
 }
 

@@ -78,6 +78,11 @@ impl Compiled {
         Compiled { queue, graphs, commands, sizes, temporaries, bytes, own_workspace, families, kept_loaded }
     }
 
+    /// The same, for commands that are not a program's steps: their arguments have elements of so many bytes.
+    pub fn with_sizes(self, sizes: Vec<usize>) -> Compiled {
+        Compiled { sizes, ..self }
+    }
+
     fn keep_loaded(&self) {
         for command in &self.commands {
             if let Command::Kernel { function, .. } = command {

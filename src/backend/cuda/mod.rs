@@ -4,6 +4,7 @@
 //! `route` finds specialised kernels for a quote and `generic` generic ones; none of these needs a card. `compile` makes
 //! an `executable` of them, with `kernels` that are `prebuilt`, on `disk` or from `nvrtc`.
 
+mod block_sparse;
 mod card;
 mod command;
 mod compile;
@@ -37,7 +38,9 @@ use std::sync::Arc;
 use super::gpu::lock;
 use super::{Backend, Buffer, Capabilities, CompileOptions, Executable, Memory};
 use crate::error::Result;
+use crate::program::block_sparse::{Rates, TableProgram};
 use crate::program::{CostModel, Estimate, Group, Program};
+use crate::types::DType;
 use card::Card;
 pub(crate) use executable::address;
 use fence::Fence;
@@ -146,6 +149,14 @@ impl Backend for Cuda {
 
     fn compile(&self, program: &Program, options: CompileOptions) -> Result<Box<dyn Executable>> {
         compile::compile(&self.queue, program, options)
+    }
+
+    fn table_rates(&self, dtype: DType) -> Rates {
+        self.rates(dtype)
+    }
+
+    fn compile_tables(&self, program: TableProgram) -> Result<Box<dyn Executable>> {
+        self.tables(program)
     }
 
     fn is_recording(&self) -> bool {

@@ -18,6 +18,7 @@ pub(crate) enum Code {
     Sweep(Box<sweep::Source>),
     Generic(Box<Signature>),
     GenericMma(tile::generic::Signature),
+    BlockSparse(tile::block_sparse::Signature),
 }
 
 impl Code {
@@ -29,6 +30,7 @@ impl Code {
             Code::Sweep(_) => sweep::ENTRY,
             Code::Generic(signature) => signature.template().kernel.name,
             Code::GenericMma(_) => tile::generic::ENTRY,
+            Code::BlockSparse(_) => tile::block_sparse::ENTRY,
         }
     }
 
@@ -40,6 +42,7 @@ impl Code {
             Code::Sweep(source) => source.text(),
             Code::Generic(signature) => print::cuda::source(&signature.template().kernel),
             Code::GenericMma(signature) => signature.source(),
+            Code::BlockSparse(signature) => signature.source(),
         }
     }
 
@@ -51,6 +54,7 @@ impl Code {
             Code::Sweep(source) => source.threads,
             Code::Generic(signature) => signature.template().kernel.threads,
             Code::GenericMma(_) => tile::generic::THREADS,
+            Code::BlockSparse(_) => tile::block_sparse::THREADS,
         }
     }
 
@@ -62,6 +66,7 @@ impl Code {
             Code::Sweep(source) => source.shared_bytes,
             Code::Generic(signature) => print::cuda::shared_bytes(&signature.template().kernel),
             Code::GenericMma(signature) => signature.shared_bytes(),
+            Code::BlockSparse(signature) => signature.shared_bytes(),
         }
     }
 

@@ -1,6 +1,7 @@
 //! What CUDA and wgpu share: the choice of a kernel family, its tiling, and kernels as a small typed tree.
 
 pub(crate) mod background;
+pub(crate) mod block_sparse;
 mod choose;
 mod direct;
 mod gather;

@@ -16,7 +16,7 @@ use crate::backend::gpu::print::wgsl;
 use crate::backend::gpu::{Launch, Parameter, Recipe};
 use crate::backend::{Binding, Executable};
 use crate::error::{Error, Result};
-use crate::program::{Group, Place, Program};
+use crate::program::{Group, Place, Program, Temporary};
 use crate::types::Scalar;
 
 /// The most dispatches in a program, past which their list alone would fill the host's memory.
@@ -122,6 +122,31 @@ pub(super) fn compile(
         }
     }
     Ok(Dispatches { context: Arc::clone(context), dispatches, scratch, uniforms: Mutex::default(), families })
+}
+
+/// The dispatches of launches, each with its modelled time, that bind whole arguments and temporaries.
+pub(super) fn of_launches(
+    context: &Arc<Context>,
+    launches: &[(Launch, f64)],
+    temporaries: &[Temporary],
+    scratch: Vec<usize>,
+) -> Result<Dispatches> {
+    let locate = |place: Place| match place {
+        Place::Argument(number) => (Home::Argument(number), 0, 0),
+        Place::Temporary(number) => (Home::Scratch(temporaries[number].arena), 0, 0),
+        _ => unreachable!("a launch names {place:?}"),
+    };
+    let dispatch = |(launch, seconds): &(Launch, f64)| {
+        Ok(Dispatch::new(launch, &context.pipeline(&launch.kernel)?, *seconds, locate))
+    };
+    let dispatches = launches.iter().map(dispatch).collect::<Result<_>>()?;
+    Ok(Dispatches {
+        context: Arc::clone(context),
+        dispatches,
+        scratch,
+        uniforms: Mutex::default(),
+        families: Vec::new(),
+    })
 }
 
 impl Dispatch {

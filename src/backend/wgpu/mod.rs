@@ -2,6 +2,7 @@
 
 mod adapter;
 mod backlog;
+mod block_sparse;
 mod compile;
 mod context;
 mod cut;
@@ -21,7 +22,9 @@ pub(crate) use memory::DeviceBuffer;
 
 use super::{Backend, Buffer, Capabilities, CompileOptions, Executable, Fence, Memory};
 use crate::error::Result;
+use crate::program::block_sparse::{Rates, TableProgram};
 use crate::program::{CostModel, Estimate, Group, Program};
+use crate::types::DType;
 
 /// One wgpu device and its queue.
 pub(crate) struct Wgpu(pub Arc<Context>);
@@ -60,6 +63,14 @@ impl Backend for Wgpu {
 
     fn compile(&self, program: &Program, options: CompileOptions) -> Result<Box<dyn Executable>> {
         compile::compile(&self.0, program, options)
+    }
+
+    fn table_rates(&self, dtype: DType) -> Rates {
+        self.rates(dtype)
+    }
+
+    fn compile_tables(&self, program: TableProgram) -> Result<Box<dyn Executable>> {
+        self.tables(program)
     }
 
     fn is_recording(&self) -> bool {

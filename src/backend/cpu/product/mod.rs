@@ -6,6 +6,7 @@
 //! `search` tries a few plans, which `blocking` shapes and `cost` completes. `loops` and `shared` walk the blocks, and
 //! `macrokernel` covers each with the tiles of `catalogue`.
 
+mod block_sparse;
 mod blocking;
 mod catalogue;
 mod cost;
@@ -18,6 +19,7 @@ mod shared;
 mod single;
 mod vector;
 
+pub(super) use block_sparse::Products;
 pub(super) use plan::Plan;
 #[cfg(test)]
 pub(super) use search::all;

@@ -13,6 +13,7 @@ use crate::backend::cuda::quote::Quote;
 use crate::backend::cuda::route::{Allowance, Model};
 use crate::backend::{Backend, Binding, Buffer, Capabilities, CompileOptions, Executable, Memory};
 use crate::error::Result;
+use crate::program::block_sparse::{Rates, TableProgram};
 use crate::program::{CostModel, Estimate, Group, Program};
 use crate::types::{DType, Scalar};
 use crate::{Device, Einsum, TensorDesc};
@@ -54,6 +55,14 @@ impl Backend for Counter {
             }
         }
         Ok(Box::new(Counted))
+    }
+
+    fn table_rates(&self, _: DType) -> Rates {
+        unreachable!()
+    }
+
+    fn compile_tables(&self, _: TableProgram) -> Result<Box<dyn Executable>> {
+        unreachable!()
     }
 
     fn allocate(&self, _: usize) -> Result<Buffer> {

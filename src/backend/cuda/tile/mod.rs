@@ -6,6 +6,7 @@
 mod arguments;
 mod atom;
 pub(crate) mod bf16x3;
+pub(crate) mod block_sparse;
 mod cost;
 pub(crate) mod generic;
 mod kernel;

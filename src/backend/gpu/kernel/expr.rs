@@ -264,6 +264,11 @@ impl<'b> Divisor<'b> {
         Divisor { value, multiplier: multiplier.unsigned(), shift: shift.unsigned() }
     }
 
+    /// The divisor whose value, multiplier and shift start a record.
+    pub fn from_record([value, multiplier, shift, _]: [Expr<'b>; 4]) -> Divisor<'b> {
+        Divisor { value, multiplier: multiplier.unsigned(), shift: shift.unsigned() }
+    }
+
     /// The quotient and the remainder of a non-negative index.
     pub fn div_rem(self, index: Expr<'b>) -> (Expr<'b>, Expr<'b>) {
         let high = index.unsigned().binary(Op::MultiplyHigh, self.multiplier);

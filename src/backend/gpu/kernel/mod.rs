@@ -14,6 +14,7 @@ mod matrix;
 mod memory;
 mod operators;
 mod order;
+mod records;
 mod tree;
 mod value;
 
