@@ -15,6 +15,8 @@ from ._numpy_calls import einsum, einsum_path
 # The other names are loaded when they are first used, since a short program may spend less time in all its calls than
 # in importing them.
 _MODULES = {
+    "_blocks.tensor": ["BlockTensor"],
+    "_each": ["contract_each"],
     "_expression": ["Expression"],
     "_formula": ["Formula", "formula"],
     "_opt_einsum_calls": ["contract", "contract_expression", "contract_path", "shared_intermediates"],
@@ -25,6 +27,8 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from ._blocks.tensor import BlockTensor
+    from ._each import contract_each
     from ._expression import Expression
     from ._formula import Formula, formula
     from ._opt_einsum_calls import contract, contract_expression, contract_path, shared_intermediates
@@ -34,12 +38,14 @@ if TYPE_CHECKING:
     from ._tensor_calls import contract_named, ncon, tensordot, transpose
 
 __all__ = [
+    "BlockTensor",
     "Expression",
     "Formula",
     "Optimizer",
     "Plan",
     "__version__",
     "contract",
+    "contract_each",
     "contract_expression",
     "contract_named",
     "contract_path",

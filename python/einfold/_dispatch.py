@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _casting, _delegation, _devices, _libraries, _native, _planning, _running, _sparse
-from ._kinds import Kind, is_compiling, kind_of, kind_of_all, numpy_einsum, type_name
+from ._kinds import Kind, is_block_sparse, is_compiling, kind_of, kind_of_all, numpy_einsum, type_name
 from ._options import Options, is_bare, is_scaled, text
 
 
@@ -51,6 +51,10 @@ def run(expression: str, operands: Sequence[Any], options: Options, keywords: Ke
             return result
     keywords = keywords._replace(order=_casting.checked_order(order))
     _check(options, keywords)
+    if any(map(is_block_sparse, operands)):
+        from ._blocks.calls import contract
+
+        return contract(expression, operands, options, keywords)
     operands = [_casting.stacked(operand) for operand in operands]
     kind = kind_of_all(operands)
     if kind <= Kind.MASKED and kind_of(out) in (Kind.MASKED, Kind.OVERRIDING):

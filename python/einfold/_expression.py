@@ -8,7 +8,7 @@ import numpy as np
 
 from . import _backends, _casting, _devices, _dispatch, _libraries, _native, _plan, _planning, _running
 from ._dispatch import Keywords
-from ._kinds import Kind, is_compiling, is_sparse, kind_of, kind_of_all
+from ._kinds import Kind, is_block_sparse, is_compiling, is_sparse, kind_of, kind_of_all
 from ._native import Device, Signature, Tensor
 from ._options import CALL_KEYWORDS, DEFAULT, CallExtras, Options, as_path, is_bare, text, with_extras
 
@@ -133,6 +133,8 @@ class Expression:
         """Whether the engine can hold the constants, and borrow these operands."""
         every = [*operands, *self._constants.values()]
         if kind_of_all(every) not in _FOLDED or any(kind_of(x) is Kind.MASKED or is_sparse(x) for x in every):
+            return False
+        if any(map(is_block_sparse, every)):
             return False
         if _casting.needs_numpy(_casting.promoted([x for x in every if kind_of(x) is Kind.NUMPY])):
             return False

@@ -72,6 +72,11 @@ def is_sparse(operand: Any) -> bool:
     return False
 
 
+def is_block_sparse(operand: Any) -> bool:
+    """Whether this is a `BlockTensor`, whose module is loaded only once a program asks for it."""
+    return isinstance(operand, getattr(sys.modules.get("einfold._blocks.tensor"), "BlockTensor", ()))
+
+
 def type_name(operand: Any) -> str:
     return f"{type(operand).__module__}.{type(operand).__name__}"
 

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from . import _backends, _casting, _notation, _plan
 from ._dispatch import Keywords
 from ._expression import Expression
-from ._kinds import is_compiling
+from ._kinds import is_block_sparse, is_compiling
 from ._native import call
 from ._options import RUN_KEYWORDS, Extras, RunExtras, options
 from ._plan import Plan
@@ -68,13 +68,19 @@ def contract_path(
 ) -> tuple[list[tuple[int, ...]], Plan]:
     """The order of a contraction and its plan, with the arguments of `opt_einsum.contract_path`.
 
-    With `shapes`, the operands are shapes of row-major arrays of `dtype`.
+    With `shapes`, the operands are shapes of row-major arrays of `dtype`. With a block-sparse operand, the plan prints
+    its tables, and has `path`, `multiply_adds`, `launches` and `peak_memory`.
 
     >>> contract_path("ij,jk,k", (9, 9), (9, 9), (9,), shapes=True)[0]
     [(1, 2), (0, 1)]
     """
     expression, arrays = _notation.opt_einsum_call(operands)
     chosen = options(optimize, memory_limit, extras)
+    if any(map(is_block_sparse, arrays)):
+        from ._blocks import calls
+
+        found: Any = calls.plan(expression, arrays, chosen, device)
+        return found.path, found
     if shapes:
         plan = _plan.for_shapes(expression, arrays, dtype, chosen, device)
     else:

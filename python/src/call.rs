@@ -10,12 +10,12 @@ use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
 use smallvec::SmallVec;
 
-use crate::device;
 use crate::error::OrRaise;
 use crate::lent::{Lent, Loans, Views, sources};
 use crate::planning::{Request, Target};
 use crate::torch::Torch;
 use crate::torch_kernels::Borrowed;
+use crate::{block_call, device};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -34,7 +34,10 @@ pub fn call<'py>(
     if operands[0].is_exact_instance_of::<PyUntypedArray>() {
         return on_arrays(expression, operands, out, options, order as u8);
     }
-    let Some(borrowed) = unobserved(operands)? else { return Ok(None) };
+    let Some(borrowed) = unobserved(operands)? else {
+        let is_usual = out.is_none() && options.is_empty();
+        return if is_usual { block_call::call(expression, operands, |tensors| unobserved(tensors)) } else { Ok(None) };
+    };
     match out {
         None => on_tensors(borrowed, expression, operands, options).map(Some),
         Some(out) => into_tensor(borrowed, expression, operands, out, options),

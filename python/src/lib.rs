@@ -3,6 +3,8 @@
 
 mod adopt;
 mod arrays;
+mod block_call;
+mod block_sparse;
 #[path = "../../src/cache.rs"]
 mod cache;
 mod call;
@@ -40,6 +42,8 @@ mod native {
     const __version__: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     use crate::{
+        block_call::register_block_tensor,
+        block_sparse::{BlockPlan, Structure, resident},
         call::{are_plain_tensors, call, call_as_torch, call_backward},
         device::{Device, check_positions, find_wheels, finish_specializing, get_num_threads, set_num_threads},
         error::PathError,

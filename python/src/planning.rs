@@ -26,6 +26,8 @@ static CACHE: LazyLock<Cache<u64, Arc<Planned>>> = LazyLock::new(|| Cache::new(C
 #[pyfunction]
 pub fn set_plan_cache_bytes(bytes: usize) {
     CACHE.set_capacity(bytes);
+    // The engine keeps the plans of block-sparse tensors itself.
+    crate::device::cpu().set_plan_cache_bytes(bytes);
 }
 
 /// What a plan writes.

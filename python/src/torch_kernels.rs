@@ -39,6 +39,10 @@ impl<'a, 'py> Borrowed<'a, 'py> {
         Ok(borrowed)
     }
 
+    pub fn device(&self) -> &'static einfold::Device {
+        self.place.device
+    }
+
     /// Borrows one more tensor, which must be on the same device.
     #[inline]
     pub fn lend(&self, tensor: &'a Bound<'py, PyAny>) -> PyResult<Lent<'a>> {
@@ -55,7 +59,7 @@ impl<'a, 'py> Borrowed<'a, 'py> {
     /// # Safety
     /// The caller drops the tensor only after the last use of the view.
     #[inline]
-    unsafe fn fresh(&self, desc: TensorDesc) -> PyResult<(Bound<'py, PyAny>, ViewMut<'static>)> {
+    pub unsafe fn fresh(&self, desc: TensorDesc) -> PyResult<(Bound<'py, PyAny>, ViewMut<'static>)> {
         let (tensor, address) = self.torch.empty(self.py, &self.place, &desc)?;
         // SAFETY: the tensor is new and has this descriptor. Its allocator reuses it in the order of the current stream.
         Ok((tensor, unsafe { Lent::at(address, desc, self.place.device, true).sink() }?))
