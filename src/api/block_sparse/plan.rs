@@ -276,7 +276,7 @@ impl BlockPlan {
             copy.as_ref().map_or(own, |copy| Binding { memory: copy.storage.buffer.memory(), offset: 0 })
         });
         // SAFETY: each argument was checked or made to have the planned shape, layout and dtype, and the output is exclusive.
-        unsafe { plan.run(&bindings.collect::<Bindings<'_>>()) }?;
+        unsafe { plan.run(&bindings.collect::<Bindings<'_>>(), self.device.backend().as_ref()) }?;
         match copies.pop().flatten() {
             Some(wide) => {
                 conversion(&wide.desc(), self.output.dtype(), &self.device)?.run_into(&[&wide], &[1.into()], output)

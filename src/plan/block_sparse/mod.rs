@@ -43,7 +43,8 @@ pub(crate) struct BlockSparsePlan {
     pub pairs: Pairs,
     /// They run one after another.
     slices: Vec<Box<dyn Executable>>,
-    /// The bytes that a run leases, with any copy of the result.
+    /// The most bytes that a slice leases, and the same with any copy of the result.
+    leased: usize,
     pub peak: usize,
     /// The tables of all slices.
     pub launches: usize,
@@ -101,7 +102,7 @@ impl BlockSparsePlan {
         let (launches, summaries) = (tables().count(), summaries.collect());
         let multiply_adds = tables().filter(|table| table.y.is_some()).map(|table| table.work()).sum();
         let slices = programs.into_iter().map(|program| backend.compile_tables(program)).collect::<Result<_>>()?;
-        Ok(BlockSparsePlan { result, pairs, slices, peak, launches, multiply_adds, summaries })
+        Ok(BlockSparsePlan { result, pairs, slices, leased: peak - copied, peak, launches, multiply_adds, summaries })
     }
 
     pub fn slices(&self) -> usize {
@@ -119,7 +120,8 @@ impl BlockSparsePlan {
     /// # Safety
     /// There is an argument for each input and then one for the result. Each is on the plan's device, row-major, and has
     /// the request's dtype and the shape of its storage. Nothing else uses the result.
-    pub unsafe fn run(&self, arguments: &[Binding<'_>]) -> Result<()> {
+    pub unsafe fn run(&self, arguments: &[Binding<'_>], backend: &dyn Backend) -> Result<()> {
+        let _reservation = if self.slices() > 1 { backend.reserve(self.leased)? } else { None };
         // SAFETY: the tables address only what the storages describe.
         self.slices.iter().try_for_each(|slice| unsafe { slice.run_in(arguments, &[], None) })
     }
