@@ -22,6 +22,10 @@ def _count(what: str, value: int) -> int:
     return int(value)
 
 
+def _holds_integers(operand: Any) -> bool:
+    return "int" in str(getattr(operand, "dtype", ""))
+
+
 class Formula:
     """A parsed formula, as `einfold.formula` returns it. Call it with each of its `operands` by name."""
 
@@ -34,6 +38,11 @@ class Formula:
         self._all = tuple(operands)
         self.operands = tuple(name for name in operands if name not in self._constants)
         self.results = tuple(results)
+        positions = [name for name, constant in self._constants.items() if _holds_integers(constant)]
+        self._positions = _native.Constants(positions) if positions else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Formula, (self.text, self._options, self._device, self._constants)
 
     def __repr__(self) -> str:
         return f"einfold.formula({self.text!r})"
@@ -56,12 +65,14 @@ class Formula:
                 numbers.append(operand)
         return Call(self.text, f"{options} tensors={','.join(names)}"), tensors, numbers
 
-    def _on_host(self, call: Call, tensors: Sequence[Any]) -> tuple[_native.FormulaPlan, Sequence[Any]]:
+    def _on_host(
+        self, call: Call, tensors: Sequence[Any], constants: _native.Constants | None = None
+    ) -> tuple[_native.FormulaPlan, Sequence[Any]]:
         """The plan for what NumPy can convert, and the tensors on its device."""
         arrays = _casting.borrowable(_casting.promoted(tensors))
         device = _devices.chosen(self._device, [dtype_name(array.dtype) for array in arrays])
         placed = arrays if device.is_cpu else [_native.Tensor.copy_of(array, device) for array in arrays]
-        return _native.FormulaPlan(*call, placed, device), placed
+        return _native.FormulaPlan(*call, placed, device, constants), placed
 
     def _adopted(self, call: Call, kind: Kind, tensors: Sequence[Any]) -> tuple[_libraries.Library, list[Any]]:
         """The library that the tensors belong to, and all of them as its arrays."""
@@ -87,7 +98,7 @@ class Formula:
                 return list(formula.operator(call.text, call.options, tensors, numbers))
         kind = kind_of_all(tensors)
         if kind is Kind.NUMPY:
-            plan, placed = self._on_host(call, tensors)
+            plan, placed = self._on_host(call, tensors, self._positions)
             return plan.run(placed, numbers)
         if kind is Kind.JAX:
             from . import _jax_formula
@@ -97,7 +108,7 @@ class Formula:
         if kind is Kind.TORCH:
             _native.check_storage(tensors)
         if library.can_lend(tensors):
-            return call.run(library, tensors, numbers)
+            return call.run(library, tensors, numbers, self._positions)
         from ._torch import formula
 
         return list(formula.operator(call.text, call.options, tensors, numbers))
@@ -142,8 +153,9 @@ def formula(
 
     `extents` gives those of indices that subscript no axis alone. `outputs` names the results, which are otherwise the
     statements that nothing reads. `max_bytes` bounds the memory of a call beside its operands and results. `device` is
-    where NumPy's arrays are computed. `constants` are operands that every call gets; they are not copied. With `tf32`,
-    tensor cores may round the factors of float32 products.
+    where NumPy's arrays are computed. `constants` are operands that every call gets. They are not copied, but those of
+    integers must not change: positions are checked and sorted once. With `tf32`, tensor cores may round the factors of
+    float32 products.
 
     Raises ValueError, with carets under the fault, if the text is malformed.
     """

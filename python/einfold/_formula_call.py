@@ -43,10 +43,16 @@ class Call(NamedTuple):
         cotangents = _native.formula_names(self.text, options)[0][-count:]
         return Call(self.text, f"{options} tensors={','.join(cotangents[index] for index in seeded)}")
 
-    def run(self, library: Library, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+    def run(
+        self,
+        library: Library,
+        arrays: Sequence[Any],
+        numbers: Sequence[Any],
+        constants: _native.Constants | None = None,
+    ) -> list[Any]:
         """Runs on arrays of `library` where they are, into new ones."""
         lent = [library.lend(array) for array in arrays]
-        plan = _native.FormulaPlan(self.text, self.options, lent, library.device)
+        plan = _native.FormulaPlan(self.text, self.options, lent, library.device, constants)
         results = [library.empty(tuple(shape), dtype) for shape, dtype in plan.results]
         plan.run_into(lent, numbers, [library.lend(result) for result in results])
         return [library.finish(result) for result in results]

@@ -1,7 +1,7 @@
 //! Formulas. Each call names its formula by the text and by options, which are a text too, so that the operators of
 //! PyTorch and XLA can carry both.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use einfold::{Formula, Output, Precision, Scalar, TensorDesc, ViewMut};
 use pyo3::exceptions::PyValueError;
@@ -17,6 +17,9 @@ use crate::{arrays, run};
 
 /// The bytes of text whose parsed formulas are kept: room for some thousand ordinary ones.
 const KEPT_TEXT_BYTES: usize = 2 << 20;
+
+/// The most plans for which one formula keeps the work on its constants.
+const PREPARED_PLANS: usize = 8;
 
 /// A formula, and the names of the tensors and numbers that a call passes, in their order.
 pub struct Described {
@@ -130,6 +133,60 @@ pub fn formula_results(text: &str, options: &str, tensors: Vec<(Vec<usize>, Stri
     Ok(forms(&described.formula.result_descs(&described.named(descs.into_iter())).or_raise()?))
 }
 
+/// The names of a formula's constant positions, and the plans in which the work on those is done, the latest first.
+#[pyclass(frozen, module = "einfold._native")]
+pub struct Constants {
+    names: Vec<String>,
+    plans: Mutex<Vec<Prepared>>,
+}
+
+struct Prepared {
+    described: Arc<Described>,
+    descs: Vec<TensorDesc>,
+    device: einfold::Device,
+    plan: einfold::FormulaPlan,
+}
+
+#[pymethods]
+impl Constants {
+    #[new]
+    fn new(names: Vec<String>) -> Self {
+        Constants { names, plans: Mutex::default() }
+    }
+}
+
+impl Constants {
+    fn plan(
+        &self,
+        py: Python<'_>,
+        described: &Arc<Described>,
+        loans: Loans<'_>,
+        device: &einfold::Device,
+    ) -> einfold::Result<einfold::FormulaPlan> {
+        let descs: Vec<TensorDesc> = loans.iter().map(|loan| loan.desc.clone()).collect();
+        let plans = || self.plans.lock().unwrap_or_else(PoisonError::into_inner);
+        let fits =
+            |own: &&Prepared| Arc::ptr_eq(&own.described, described) && own.descs == descs && own.device == *device;
+        if let Some(known) = plans().iter().find(fits) {
+            return Ok(known.plan.clone());
+        }
+        let mut views = Views::new();
+        sources(loans, &mut views)?;
+        let plan = py.detach(|| {
+            let named = described.tensors.iter().map(String::as_str).zip(as_operands(&views));
+            let constants: Vec<_> = named.filter(|(name, _)| self.names.iter().any(|own| own == name)).collect();
+            described.formula.plan(&described.named(descs.iter().cloned()), device)?.with_constants(&constants)
+        })?;
+        let mut plans = plans();
+        plans.truncate(PREPARED_PLANS - 1);
+        plans.insert(
+            0,
+            Prepared { described: Arc::clone(described), descs, device: device.clone(), plan: plan.clone() },
+        );
+        Ok(plan)
+    }
+}
+
 /// A formula that is planned for the layouts of some tensors.
 #[pyclass(frozen, module = "einfold._native")]
 pub struct FormulaPlan {
@@ -140,14 +197,20 @@ pub struct FormulaPlan {
 #[pymethods]
 impl FormulaPlan {
     #[new]
+    #[pyo3(signature = (text, options, tensors, device, constants=None))]
     fn new(
         py: Python<'_>,
         text: &str,
         options: &str,
         tensors: Vec<Bound<'_, PyAny>>,
         device: &Device,
+        constants: Option<&Constants>,
     ) -> PyResult<Self> {
         let (described, device) = (Described::new(text, options)?, device.engine());
+        if let Some(constants) = constants {
+            let plan = constants.plan(py, &described, lend_all(&tensors)?, device).or_raise()?;
+            return Ok(FormulaPlan { described, plan });
+        }
         let descs = described.named(lend_all(&tensors)?.into_iter().map(|loan| loan.desc));
         let plan = py.detach(|| described.formula.plan(&descs, device)).or_raise()?;
         Ok(FormulaPlan { described, plan })

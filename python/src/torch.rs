@@ -1,6 +1,8 @@
 //! PyTorch's tensors: reading their layout, and making new ones. It all goes through PyTorch's Python functions and
 //! DLPack, so one build serves every version.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use einfold::{DType, Device, TensorDesc};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::intern;
@@ -51,6 +53,10 @@ pub struct Torch {
     pub increment_version: Py<PyAny>,
     /// PyTorch has it from version 2.10 on.
     exchange: Option<Exchange>,
+    /// Whether that has ever failed. PyTorch takes a millisecond to refuse a sparse tensor, so from then on the layout is
+    /// compared with `strided` first.
+    has_failed: AtomicBool,
+    strided: Py<PyAny>,
     /// The compiler's own way to a new tensor, which passes the dispatcher by and takes half the time of `new_empty`.
     empty_on_cpu: Py<PyAny>,
     /// A build without CUDA has none.
@@ -144,6 +150,8 @@ impl Torch {
                 is_autocast_enabled: find("_C._is_any_autocast_enabled")?,
                 increment_version: find("autograd.graph.increment_version")?,
                 exchange: Exchange::of_type(find("Tensor")?.bind(py)),
+                has_failed: AtomicBool::new(false),
+                strided: find("strided")?,
                 empty_on_cpu: find("_C._dynamo.guards._empty_strided_cpu")?,
                 cuda: find("_C._has_cuda")?.is_truthy(py)?.then(cuda).transpose()?,
             })
@@ -199,6 +207,9 @@ impl Torch {
     #[inline]
     pub fn read(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Exported> {
         let py = tensor.py();
+        if self.has_failed.load(Relaxed) && !tensor.getattr(intern!(py, "layout"))?.is(&self.strided) {
+            return Err(PyTypeError::new_err("the tensor is not strided"));
+        }
         // SAFETY: both plain types are instances of `Tensor`.
         let exchanged = self.exchange.as_ref().filter(|_| self.is_plain(tensor)).map(|own| unsafe { own.read(tensor) });
         let mut exported = match exchanged {
@@ -230,6 +241,7 @@ impl Torch {
     #[cold]
     fn read_attributes(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Exported> {
         let py = tensor.py();
+        self.has_failed.store(true, Relaxed);
         let own = tensor.getattr(intern!(py, "dtype"))?;
         let Some(&(_, dtype)) = self.dtypes.iter().find(|(known, _)| own.is(known)) else {
             return Err(PyTypeError::new_err(format!("dtype {own} is not supported")));

@@ -69,6 +69,18 @@ def test_numpy_arrays_with_any_strides_numbers_and_several_results() -> None:
     assert einfold.formula("y = sum[i](i * n)", extents={"i": 4})(n=2) == 12
 
 
+def test_constant_positions_serve_every_shape_and_dtype() -> None:
+    to = np.array([2, 0, 2])
+    spread = pickle.loads(pickle.dumps(einfold.formula("Y[to[e]:e, f] = X[e,f]", constants={"to": to})))
+    for width in [*range(1, 12), 1]:
+        X = np.arange(3 * width).reshape(3, width).astype("float32" if width % 2 else "int64")
+        np.testing.assert_array_equal(spread(X=X), [X[1], 0 * X[1], X[0] + X[2]])
+    stray = einfold.formula("y[e] = x[at[e]]", constants={"at": to})
+    with pytest.raises(IndexError, match="gives position 2"):
+        stray(x=np.ones(2))
+    assert stray(x=np.arange(3.0)).tolist() == [2.0, 0.0, 2.0]
+
+
 def test_bad_calls_name_their_cause() -> None:
     f, given = einfold.formula(ATTENTION), operands()
     with pytest.raises(ValueError, match=r"index k is neither(.|\n)*\^"):

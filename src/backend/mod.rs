@@ -133,6 +133,11 @@ pub(crate) trait Backend: CostModel + Any + Send + Sync {
         Ok(None)
     }
 
+    /// How many windows on its tensors a step may read beyond the few tensors that every device binds.
+    fn spare_windows(&self) -> usize {
+        0
+    }
+
     /// `None` if the device runs one program at a time.
     fn cores(&self) -> Option<Cores> {
         None
@@ -154,6 +159,11 @@ pub(crate) trait Backend: CostModel + Any + Send + Sync {
     /// A fence behind all queued work; `None` if that work is done.
     fn fence(&self) -> Result<Option<Arc<dyn Fence>>> {
         self.synchronize().map(|()| None)
+    }
+
+    /// A [`Backend::fence`] that is only polled, and so may be cheaper. It must not be asked while work is recorded.
+    fn marker(&self) -> Result<Option<Arc<dyn Fence>>> {
+        self.fence()
     }
 }
 

@@ -66,6 +66,7 @@ pub(super) fn can_slice(graph: &Graph, mode: Mode) -> bool {
         if parts_a_selection
             || parts_a_sweep
             || (reduces && node.scatters())
+            || node.needs_whole(graph, mode)
             || is_renamed
             || (carries && (reduces || has(node.output)))
             || node.epilogue.inputs.iter().any(|read| partial[graph.root(read.value)].is_some())

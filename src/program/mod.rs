@@ -29,7 +29,7 @@ pub(crate) use cost::{CostModel, Estimate};
 pub(crate) use graph::{Argument, Graph, Node, Read, Value, View};
 pub(crate) use group::{Group, Local};
 pub(crate) use layout::for_writer as natural_layouts;
-pub(crate) use lookup::Lookup;
+pub(crate) use lookup::{Lookup, Positions, SortedTable};
 pub(crate) use lower::lower;
 pub(crate) use operation::Form;
 pub(crate) use pointwise::{Arg, Comparison, Op, Pointwise};

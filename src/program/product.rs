@@ -30,7 +30,6 @@ impl Product<'_> {
     }
 
     /// Whether there are rows, columns and terms, so that both inputs are reused.
-    #[cfg(feature = "cuda")]
     pub fn is_matrix(&self) -> bool {
         [Role::Left, Role::Right, Role::Summed].into_iter().all(|role| self.size(role) > 1)
     }

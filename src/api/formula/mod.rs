@@ -184,7 +184,7 @@ impl Formula {
     /// # Errors
     /// As for [`Formula::plan`], but for those of a device.
     pub fn result_descs(&self, tensors: &[(&str, TensorDesc)]) -> Result<Vec<TensorDesc>> {
-        Ok(Draft::new(&self.request.bind(&owned_tensors(tensors))?)?.result_descs())
+        Ok(Draft::new(&self.request.bind(&owned_tensors(tensors))?, Default::default())?.result_descs())
     }
 
     /// Plans and compiles the formula for these tensors, unless the device has that plan cached. An operand without axes
@@ -212,7 +212,7 @@ impl Formula {
                 Planned { inner, numbers: bound.numbers(), tensors: tensors.clone(), results: self.results() };
             Ok((Call { formula: self.clone(), tensors }, Arc::new(planned), bytes))
         })?;
-        Ok(FormulaPlan { planned: Arc::clone(&cached.plan), device: device.clone() })
+        Ok(FormulaPlan { planned: Arc::clone(&cached.plan), device: device.clone(), prepared: None })
     }
 
     /// The results, in new row-major tensors on the device of the first tensor. With no tensor that is the CPU.

@@ -8,7 +8,7 @@ use crate::api::operand::Source;
 use crate::api::{Device, Operand, Output, Tensor};
 use crate::backend::Binding;
 use crate::error::{Error, Result};
-use crate::plan::formula::CompiledFormula;
+use crate::plan::formula::{CompiledFormula, Prepared};
 use crate::spec::TensorDesc;
 use crate::types::{DType, Scalar};
 
@@ -27,6 +27,7 @@ use crate::types::{DType, Scalar};
 pub struct FormulaPlan {
     pub(super) planned: Arc<Planned>,
     pub(super) device: Device,
+    pub(super) prepared: Option<Arc<Prepared>>,
 }
 
 /// The part of a plan that its device may cache, which does not keep that device alive.
@@ -89,10 +90,47 @@ impl FormulaPlan {
     /// # Safety
     /// As for [`CompiledFormula::run`].
     unsafe fn run_bound(&self, bindings: &[Binding<'_>], numbers: &[Scalar]) -> Result<()> {
-        let (verdicts, backend) = (self.device.verdicts(), self.device.backend().as_ref());
-        verdicts.poll(backend)?;
+        // Recorded work may outlive the plan, so it makes its own tables.
+        let prepared = self.prepared.as_deref().filter(|_| !self.device.backend().is_recording());
         // SAFETY: the caller's promises.
-        verdicts.add(unsafe { self.planned.inner.run(bindings, numbers) }?, backend)
+        unsafe { self.planned.inner.run(bindings, numbers, prepared, self.device.verdicts()) }
+    }
+
+    /// This plan, with the work on some tensors alone done once and for all: positions are computed, checked and sorted.
+    /// The new plan holds the outcome, beside its [`FormulaPlan::peak_memory`].
+    ///
+    /// Its runs still take every tensor. If a constant then has other elements, the results are unspecified, but no other
+    /// memory is touched. While work is being recorded, nothing is done ahead.
+    ///
+    /// ```
+    /// use einfold::{Device, Formula, Tensor};
+    /// let (x, to) = (Tensor::from_vec(vec![1.0, 2.0, 4.0], &[3])?, Tensor::from_vec(vec![2, 0, 2], &[3])?);
+    /// let plan = Formula::parse("y[to[i]:i] = x[i]")?.plan(&[("x", x.desc()), ("to", to.desc())], &Device::cpu())?;
+    /// let plan = plan.with_constants(&[("to", &to)])?;
+    /// assert_eq!(plan.run(&[&x, &to], &[])?[0].to_vec::<f64>()?, [2.0, 0.0, 5.0]);
+    /// # Ok::<(), einfold::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Descriptor`] if a name is not that of a planned tensor; [`Error::OperandMismatch`] and
+    /// [`Error::DeviceMismatch`]; a failure of the device; and [`Error::Position`], for which this waits.
+    pub fn with_constants(&self, constants: &[(&str, &dyn Operand)]) -> Result<FormulaPlan> {
+        let planned = &self.planned.tensors;
+        let find = |(name, _): &(&str, &dyn Operand)| {
+            let unknown = || Error::descriptor(format!("the plan has no tensor named {name:?}"));
+            planned.iter().position(|tensor| tensor.0 == *name).ok_or_else(unknown)
+        };
+        let places = constants.iter().map(find).collect::<Result<Vec<_>>>()?;
+        let (tensors, mut bound) = (constants.iter().map(|constant| constant.1).collect::<Vec<_>>(), Bindings::new());
+        bind_inputs(places.iter().map(|&at| &planned[at].1), &self.device, &tensors, &mut bound)?;
+        if self.device.backend().is_recording() {
+            return Ok(self.clone());
+        }
+        let mut bindings = vec![None; planned.len()];
+        places.into_iter().zip(bound).for_each(|(at, binding)| bindings[at] = Some(binding));
+        // SAFETY: the constants were checked against their descriptors and the device.
+        let prepared = unsafe { self.planned.inner.prepare(&bindings) }?;
+        Ok(FormulaPlan { prepared: Some(Arc::new(prepared)), ..self.clone() })
     }
 
     /// The row-major descriptor of each result.

@@ -1,5 +1,7 @@
 //! Packs the blocks of an input that is gathered: row by row, each from where its positions say.
 
+use std::ops::{Add, Mul};
+
 use smallvec::SmallVec;
 
 use super::cache::LINE;
@@ -7,8 +9,8 @@ use super::isa::Isa;
 use super::pack::{PackedLayout, prologue};
 use super::prefetch::prefetch;
 use super::tape::{Buffers, Tape};
-use crate::program::Step;
-use crate::types::Scalar;
+use crate::program::{Arg, Op, Step};
+use crate::types::{Binary, DType, Reducer, Scalar};
 
 /// So many rows are found, and asked of the memory, before the first of them is copied.
 const ROWS_AHEAD: usize = 32;
@@ -66,6 +68,37 @@ pub(super) unsafe fn displacement(jumps: &[Jump], address: impl Fn(usize, &Jump)
     })
 }
 
+/// The floats that families multiply and add where they are, with no packing.
+pub(super) trait Real: Copy + Default + From<f32> + Add<Output = Self> + Mul<Output = Self> {}
+
+impl Real for f32 {}
+impl Real for f64 {}
+
+/// The one or two inputs whose product a step sums, if they are [`Real`] and need no conversion.
+pub(super) fn factors(step: &Step) -> Option<(usize, Option<usize>)> {
+    let (first, second) = match *step.term.ops() {
+        [] if !step.inputs.is_empty() => (0, None),
+        [Op::Binary(Binary::Multiply, Arg::Operand(a), Arg::Operand(b))] => (a.into(), Some(b.into())),
+        _ => return None,
+    };
+    let is_bare = |input: usize| step.inputs[input].is_plain() && step.inputs[input].access.dtype == step.compute;
+    let is_real = matches!(step.compute, DType::F32 | DType::F64) && [first].into_iter().chain(second).all(is_bare);
+    (is_real && step.reducer == Reducer::Sum).then_some((first, second))
+}
+
+/// Of those [`factors`], the input with rows that are contiguous along the last kept axis, and any with a weight for each
+/// row. No other input varies along that axis.
+pub(super) fn weighted_rows(step: &Step) -> Option<(usize, Option<usize>)> {
+    let Some(last) = step.kept.checked_sub(1) else { return factors(step) };
+    let across = |input: usize| step.inputs[input].access.strides[last];
+    let (rows, weights) = match factors(step)? {
+        (first, Some(second)) if across(first) != 1 => (second, Some(first)),
+        factors => factors,
+    };
+    let is_apart = (0..step.inputs.len()).all(|input| across(input) == isize::from(input == rows));
+    (is_apart && weights != Some(rows)).then_some((rows, weights))
+}
+
 /// Elements of `size` bytes that lie `step` bytes apart.
 #[derive(Clone, Copy)]
 pub(super) struct Row {
@@ -79,7 +112,12 @@ impl Row {
     #[inline(always)]
     pub fn prefetch(&self, start: *const u8) {
         let bytes = if self.step == self.size as isize { PREFETCHED_BYTES.min(self.len * self.size) } else { 1 };
-        (0..bytes).step_by(LINE).for_each(|offset| prefetch::<true>(start.wrapping_add(offset)));
+        // A row need not start on a line, so it may end on one more.
+        let (mut line, end) = (start.wrapping_sub(start.addr() % LINE), start.wrapping_add(bytes));
+        while line < end {
+            prefetch::<true>(line);
+            line = line.wrapping_add(LINE);
+        }
     }
 
     /// Copies `count` rows side by side to `to`. `start(i)` is where row `i` starts, or null for a row of zeros.

@@ -1,15 +1,18 @@
 //! The CPU backend. `docs/cpu.md` names its families, and `docs/cpu-kernels.md` describes them.
 
+mod bag;
 mod block_sparse;
 mod cache;
 mod cascade;
 mod copy;
 mod cost;
+mod dots;
 mod elementary;
 mod executable;
 mod fused;
 mod gather;
 mod group_plan;
+mod grouped;
 mod isa;
 mod kernel;
 mod map_reduce;
@@ -25,9 +28,11 @@ mod row_pass;
 mod rows;
 mod scatter;
 mod schedule;
+mod sort;
 mod streaming;
 mod sweep;
 mod table;
+mod take;
 mod tape;
 #[cfg(test)]
 mod tests;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::cost::Cost;
 use super::isa::Isa;
 use super::kernel::Kernel;
-use super::{map_reduce, permutation, product, scatter};
+use super::{bag, dots, grouped, map_reduce, permutation, product, scatter, sort, take};
 use crate::cache::Cache;
 use crate::program::{Place, Step};
 
@@ -22,6 +22,11 @@ pub(super) enum StepPlan {
     MapReduce(map_reduce::Plan),
     Product(product::Plan),
     Scatter(scatter::Plan),
+    Sort(Cost),
+    Grouped(Box<grouped::Plan>),
+    Bag(bag::Plan),
+    Dots(dots::Plan),
+    Take(take::Plan),
 }
 
 pub(super) struct Planner {
@@ -48,13 +53,14 @@ impl Planner {
 
 impl StepPlan {
     fn new(isa: Isa, step: &Step) -> StepPlan {
+        if step.sorts() {
+            return StepPlan::Sort(sort::cost(step));
+        }
         if step.scatters() {
             return StepPlan::Scatter(scatter::Plan::new(step));
         }
         if !step.lookups.is_empty() {
-            let mut plan = map_reduce::Plan::new(isa, &step.as_strided());
-            plan.cost.family = "gather";
-            return StepPlan::MapReduce(plan);
+            return StepPlan::gathering(isa, step);
         }
         if let Some(plan) = permutation::Plan::new(isa, step) {
             return StepPlan::Permutation(plan);
@@ -69,12 +75,29 @@ impl StepPlan {
         }
     }
 
+    /// Where one of the special families takes a step that gathers, that is the fastest.
+    fn gathering(isa: Isa, step: &Step) -> StepPlan {
+        let grouped = grouped::Plan::new(isa, step).map(|plan| StepPlan::Grouped(Box::new(plan)));
+        let special = grouped.or_else(|| bag::Plan::new(step).map(StepPlan::Bag));
+        let special = special.or_else(|| dots::Plan::new(step).map(StepPlan::Dots));
+        special.or_else(|| take::Plan::new(step).map(StepPlan::Take)).unwrap_or_else(|| {
+            let mut plan = map_reduce::Plan::new(isa, &step.as_strided());
+            plan.cost.family = "gather";
+            StepPlan::MapReduce(plan)
+        })
+    }
+
     pub fn cost(&self) -> Cost {
         match self {
             StepPlan::Permutation(plan) => plan.cost,
             StepPlan::MapReduce(plan) => plan.cost,
             StepPlan::Product(plan) => plan.cost,
             StepPlan::Scatter(plan) => plan.cost,
+            StepPlan::Sort(cost) => *cost,
+            StepPlan::Grouped(plan) => plan.cost,
+            StepPlan::Bag(plan) => plan.cost,
+            StepPlan::Dots(plan) => plan.cost,
+            StepPlan::Take(plan) => plan.cost,
         }
     }
 
@@ -84,6 +107,11 @@ impl StepPlan {
             StepPlan::MapReduce(plan) => plan.compile(isa, step, workers),
             StepPlan::Product(plan) => plan.compile(isa, step, workers),
             StepPlan::Scatter(plan) => plan.compile(isa, step, workers),
+            StepPlan::Sort(_) => Box::new(sort::Sort::new(step)),
+            StepPlan::Grouped(plan) => plan.compile(isa, step, workers),
+            StepPlan::Bag(plan) => plan.compile(isa, step, workers),
+            StepPlan::Dots(plan) => plan.compile(isa, step, workers),
+            StepPlan::Take(plan) => plan.compile(step, workers),
         }
     }
 }

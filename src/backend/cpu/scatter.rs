@@ -1,6 +1,7 @@
 //! The scatter family. Each task owns a part of the output, and adds the terms that belong there in their own order. So
 //! nothing is sorted, no two threads write one element, and the bits do not depend on how the output is divided.
 
+use std::marker::PhantomData;
 use std::num::Wrapping;
 use std::ops::{Add, Range};
 
@@ -9,8 +10,8 @@ use smallvec::SmallVec;
 
 use super::cache::LINE;
 use super::cost::{Cost, MEMORY_BYTES_A_CYCLE, PASS_BYTES_A_CYCLE, START_CYCLES};
-use super::gather::{Jump, Jumps, Row, displacement};
-use super::isa::Isa;
+use super::gather::{Jump, Jumps, Real, Row, displacement, weighted_rows};
+use super::isa::{Isa, Routine};
 use super::kernel::{Kernel, KernelArgs, share};
 use super::pack::{prologue, spare_buffers, widest};
 use super::prefetch::Prefetcher;
@@ -25,6 +26,8 @@ const BUFFER_BYTES: usize = 8192;
 const ROW_BYTES: usize = 2048;
 /// The most entries in a batch.
 const BATCH: usize = 256;
+/// Where rows are added from where they are, they are asked of the memory so many entries ahead.
+const AHEAD: usize = 12;
 /// The cycles to find one entry's row in one tensor.
 const ROW_CYCLES: f64 = 6.0;
 /// The most parts along the scattered axis. Each reads all the positions, so more would gain little.
@@ -82,6 +85,15 @@ impl Plan {
         let mut targets = Jump::of(step, step.inputs.len());
         targets.sort_by_key(|jump: &Jump| std::cmp::Reverse(jump.extent));
         let parts = workers.div_ceil(self.kept.count()).min(targets[0].extent).min(MOST_PARTS);
+        let is_contiguous = step.kept == 0 || step.output.strides[step.kept - 1] == 1;
+        let direct = weighted_rows(step).filter(|_| is_contiguous).map(|(rows, weights)| Direct {
+            rows,
+            weights,
+            add: match step.compute {
+                DType::F32 => isa.compiled::<AddWeighted<f32>, _, _, _, _>(),
+                _ => isa.compiled::<AddWeighted<f64>, _, _, _, _>(),
+            },
+        });
         Box::new(Scatter {
             kept: BlockGrid::new(step, &self.kept),
             widths: self.kept.variants().iter().map(|shape| super::tiling::volume(shape)).collect(),
@@ -101,7 +113,8 @@ impl Plan {
                 _ => add::<Wrapping<u64>>,
             },
             size: step.compute.size(),
-            batch: batch(step, &self.kept),
+            batch: if direct.is_some() { BATCH } else { batch(step, &self.kept) },
+            direct,
             pitch: pitch(step, &self.kept),
             parts,
             tasks: self.cost.tasks_for(workers).min(self.kept.count() * parts),
@@ -151,6 +164,45 @@ unsafe fn clear(start: *mut u8, bytes: usize, axes: &[(usize, isize)]) {
     }
 }
 
+/// Where a row of the output, a row of an input and its weight are. Without weights the last is null.
+type Term = [*mut u8; 3];
+
+struct AddWeighted<T>(PhantomData<T>);
+
+impl<T: Real> Routine<*const Term, usize, usize, ()> for AddWeighted<T> {
+    #[inline(always)]
+    unsafe fn run(terms: *const Term, count: usize, len: usize, (): ()) {
+        let row = Row { size: size_of::<T>(), len, step: size_of::<T>() as isize };
+        let ask = |term: &Term| term[..2].iter().for_each(|&start| row.prefetch(start));
+        // SAFETY: the caller has so many terms, whose rows exist. No input overlaps the output.
+        unsafe {
+            let terms = std::slice::from_raw_parts(terms, count);
+            let weight = |at: *mut u8| if at.is_null() { T::from(1.0) } else { at.cast::<T>().read() };
+            if len == 1 {
+                for &[to, from, by] in terms {
+                    *to.cast::<T>() = *to.cast::<T>() + weight(by) * *from.cast::<T>();
+                }
+                return;
+            }
+            terms.iter().take(AHEAD).for_each(ask);
+            for (at, &[to, from, by]) in terms.iter().enumerate() {
+                terms.get(at + AHEAD).into_iter().for_each(ask);
+                let (to, by) = (std::slice::from_raw_parts_mut(to.cast::<T>(), len), weight(by));
+                to.iter_mut()
+                    .zip(std::slice::from_raw_parts(from.cast::<T>(), len))
+                    .for_each(|(sum, &x)| *sum = *sum + by * x);
+            }
+        }
+    }
+}
+
+/// A term that is a contiguous row, perhaps times a weight, and so needs no buffer.
+struct Direct {
+    rows: usize,
+    weights: Option<usize>,
+    add: unsafe fn(*const Term, usize, usize, ()),
+}
+
 /// How one input is loaded.
 struct Source {
     size: usize,
@@ -172,6 +224,7 @@ struct Scatter {
     targets: Jumps,
     term: Tape,
     add: unsafe fn(Row, &[*mut u8], *const u8),
+    direct: Option<Direct>,
     /// The bytes of an element of the output.
     size: usize,
     batch: usize,
@@ -181,8 +234,45 @@ struct Scatter {
 }
 
 impl Scatter {
+    /// [`Scatter::add_batch`] with no buffer. An entry is left out if any of its positions is out of range.
+    unsafe fn add_directly(
+        &self,
+        direct: &Direct,
+        call: &KernelArgs<'_>,
+        origin: &Offsets,
+        picked: &[usize],
+        len: usize,
+    ) {
+        let (mut terms, mut is_outside, mut count) = ([[std::ptr::null_mut(); 3]; BATCH], [false; BATCH], 0);
+        let walk = |tensor: usize| {
+            let (start, step) = (call.at(tensor, origin), self.along[tensor]);
+            picked.iter().map(move |&entry| start.wrapping_offset(entry as isize * step))
+        };
+        for (at, tensor) in [self.sources.len(), direct.rows].into_iter().chain(direct.weights).enumerate() {
+            terms.iter_mut().zip(walk(tensor)).for_each(|(term, start)| term[at] = start);
+            for &jump in self.sources.get(tensor).map_or(&self.targets, |source| &source.jumps) {
+                for ((term, is_outside), address) in terms.iter_mut().zip(&mut is_outside).zip(walk(jump.positions)) {
+                    // SAFETY: the entry exists, and so do its positions.
+                    let position = unsafe { jump.read(address) };
+                    *is_outside |= position >= jump.extent;
+                    term[at] = term[at].wrapping_offset((position as isize).wrapping_mul(jump.stride));
+                }
+            }
+        }
+        for at in 0..picked.len() {
+            terms[count] = terms[at];
+            count += usize::from(!is_outside[at]);
+        }
+        // SAFETY: the terms that are left lie inside their tensors, and this task alone has their targets.
+        unsafe { (direct.add)(terms.as_ptr(), count, len, ()) }
+    }
+
     /// Adds the rows of the `picked` entries of the run at `origin`. `row` is one of the output.
     unsafe fn add_batch(&self, call: &KernelArgs<'_>, origin: &Offsets, picked: &[usize], row: Row, scratch: *mut u8) {
+        if let Some(direct) = &self.direct {
+            // SAFETY: the caller's promises.
+            return unsafe { self.add_directly(direct, call, origin, picked, row.len) };
+        }
         let start = |tensor: usize, jumps: &[Jump], entry: usize| {
             let address = |tensor: usize| call.at(tensor, origin).wrapping_offset(entry as isize * self.along[tensor]);
             // SAFETY: the entry exists, and no position varies along its row.

@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use cudarc::driver::sys::{self, CUresult, CUstream};
 
-use super::driver::Context;
+use super::driver::{Context, Handle};
 use super::lock;
 use super::queue::Queue;
 use crate::error::Result;
@@ -73,5 +73,50 @@ impl crate::backend::Fence for Fence {
 
     fn wait(&self) -> Result<()> {
         Fence::wait(self)
+    }
+}
+
+/// A point in a stream that wakes nobody. A [`Fence`] holds up its stream until the host has run its callback, which took
+/// 150 µs on an H100; this costs the stream nothing.
+pub(crate) struct Event {
+    context: &'static Context,
+    handle: Handle<sys::CUevent_st>,
+}
+
+impl Event {
+    /// The point after all the work that is queued now.
+    pub fn new(queue: &Queue) -> Result<Event> {
+        let (context, mut handle) = (&queue.card.context, std::ptr::null_mut());
+        let _entered = context.enter();
+        // SAFETY: the context is current.
+        let status = unsafe { sys::cuEventCreate(&mut handle, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32) };
+        let event = context.check("creating an event", status).map(|()| Event { context, handle: Handle(handle) })?;
+        // SAFETY: the event and the stream are alive, and belong to the context.
+        context.check("queuing an event", unsafe { sys::cuEventRecord(handle, queue.stream()) }).map(|()| event)
+    }
+}
+
+impl crate::backend::Fence for Event {
+    fn is_done(&self) -> Result<bool> {
+        let _entered = self.context.enter();
+        // SAFETY: the event is alive.
+        match unsafe { sys::cuEventQuery(self.handle.0) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => self.context.check("queued work", status).map(|()| true),
+        }
+    }
+
+    fn wait(&self) -> Result<()> {
+        let _entered = self.context.enter();
+        // SAFETY: the event is alive.
+        self.context.check("queued work", unsafe { sys::cuEventSynchronize(self.handle.0) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        let _entered = self.context.enter();
+        // SAFETY: the event is not used again, and the driver keeps it until the stream has passed it.
+        unsafe { sys::cuEventDestroy_v2(self.handle.0) };
     }
 }

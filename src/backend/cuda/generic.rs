@@ -95,12 +95,14 @@ impl Recorder<'_> {
 }
 
 impl Model {
-    /// `None` for the row and sweep families, and for a step that is beyond the generic kernels' tables.
+    /// `None` for the row and sweep families, for tensor cores with lookups, and for a step that is beyond the generic
+    /// kernels' tables.
     pub fn generic(&self, group: &Group, quote: &Quote) -> Option<Generic> {
         let mut recorder = Recorder { model: self, calls: Calls::default(), operations: Vec::new(), seconds: 0.0 };
         match &quote.engine {
             Engine::Sweep(_) => return None,
             Engine::Portable(schedule) => recorder.calls.group(group, schedule, &self.limits)?,
+            Engine::Tensor { .. } if !group.steps[0].lookups.is_empty() => return None,
             Engine::Tensor { copies, .. } | Engine::Library { copies, .. } => {
                 let packed = pack::pack(&group.steps[0], *copies)?;
                 recorder.calls.start = packed.bytes;

@@ -126,6 +126,11 @@ impl Backend for Cuda {
         &self.capabilities
     }
 
+    fn spare_windows(&self) -> usize {
+        // A kernel takes 64 buffers, and these leave room for the rest of a step.
+        56
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         Ok(Buffer::Device(Box::new(DeviceBuffer::allocate(&self.queue, bytes)?)))
     }
@@ -165,6 +170,10 @@ impl Backend for Cuda {
 
     fn fence(&self) -> Result<Option<Arc<dyn super::Fence>>> {
         Ok(Some(Arc::new(Fence::new(&self.queue)?)))
+    }
+
+    fn marker(&self) -> Result<Option<Arc<dyn super::Fence>>> {
+        Ok(Some(Arc::new(fence::Event::new(&self.queue)?)))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -112,6 +112,11 @@ pub(super) fn quotes(group: &Group, library: bool, hardware: &Hardware, limits: 
         let best = own.fold(f64::INFINITY, f64::min);
         quotes.retain(|quote| is_own(quote) || LIBRARY_GAIN * quote.estimate.seconds <= best);
     }
+    if let [step] = &group.steps[..]
+        && !step.lookups.is_empty()
+    {
+        quotes.extend(Pricer { step, hardware, limits }.through_lookups());
+    }
     quotes
 }
 
@@ -261,6 +266,16 @@ impl Pricer<'_> {
             }
             quotes[first..].iter_mut().for_each(|quote| quote.estimate.seconds += copying);
         }
+    }
+
+    /// The quote for a product whose loaders pad its factors or pick them. No copy can stand for those.
+    fn through_lookups(&self) -> Option<Quote> {
+        let product = tile::strided(self.step).filter(|it| it.as_product().is_some_and(|it| it.is_matrix()))?;
+        let math = tile::math(self.step, self.hardware)?;
+        let (seconds, schedule) = self.tensor(&product, math);
+        let workspace = parts::bytes(&product, schedule.parts()).checked_next_multiple_of(256)?;
+        let engine = Engine::Tensor { copies: [false; 3], optional: [false; 3], math, schedule };
+        Some(Quote { estimate: Estimate { family: TENSOR_FAMILY, seconds, workspace }, engine })
     }
 
     fn add_library(&self, packed: &Packed, copies: Copies, quotes: &mut SmallVec<[Quote; 8]>) {

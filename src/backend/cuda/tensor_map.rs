@@ -18,6 +18,8 @@ pub(crate) struct TensorMap {
     pub strides: [u64; MOST_DIMENSIONS],
     /// The first is 32 or 64: the elements that the swizzle permutes.
     pub lengths: [u32; MOST_DIMENSIONS],
+    /// Of each length, a box takes one element in so many. The first is 1.
+    pub steps: [u32; MOST_DIMENSIONS],
 }
 
 impl TensorMap {
@@ -33,7 +35,7 @@ impl TensorMap {
                 self.extents.as_ptr(),
                 self.strides[1..].as_ptr(),
                 self.lengths.as_ptr(),
-                [1; MOST_DIMENSIONS].as_ptr(),
+                self.steps.as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 if self.lengths[0] == 32 { CU_TENSOR_MAP_SWIZZLE_64B } else { CU_TENSOR_MAP_SWIZZLE_128B },
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

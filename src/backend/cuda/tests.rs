@@ -1,6 +1,7 @@
 //! Tests of routes. Those from `every_route` on need a card.
 
 mod dynamic_shapes;
+mod lookups;
 pub(super) mod oracle;
 mod tiers;
 

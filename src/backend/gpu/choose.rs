@@ -1,6 +1,6 @@
 //! Picks the kernel family for a group.
 
-use super::{Candidate, Limits, Schedule, direct, gather, patch, rows, scatter, simt, sweep};
+use super::{Candidate, Limits, Schedule, direct, patch, rows, scatter, simt, sort, sweep};
 use crate::program::Group;
 
 /// The best few ways of each family to run the group by the schedule of one of its quotes, fastest first; `each` from a
@@ -18,8 +18,9 @@ pub(crate) fn candidates<'a>(
         return rows::candidate(group, limits).into_iter().collect();
     }
     match &group.steps[..] {
+        [step] if step.sorts() => return sort::candidate(step, limits).into_iter().collect(),
         [step] if step.scatters() => return scatter::candidate(step, limits).into_iter().collect(),
-        [step] if !step.lookups.is_empty() => return gather::candidate(step, schedule, limits).into_iter().collect(),
+        [step] if !step.lookups.is_empty() => return direct::candidates(step, schedule, limits, each),
         _ => {}
     }
     #[cfg(test)]

@@ -4,7 +4,6 @@ pub(crate) mod background;
 pub(crate) mod block_sparse;
 mod choose;
 mod direct;
-mod gather;
 pub(crate) mod generic;
 pub(crate) mod kernel;
 mod launch;
@@ -18,6 +17,7 @@ pub(crate) mod rows;
 mod scatter;
 pub(crate) mod schedule;
 mod simt;
+mod sort;
 pub(crate) mod sweep;
 #[cfg(test)]
 pub(super) mod tests;

@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use super::registers::fastest_first;
 use super::schedule::{bytes, leaders};
 use super::timing::{self, LATENCY, LAUNCH_BOUND, SEMIRING_FACTOR};
-use super::{Limits, Schedule, direct, gather, parts, patch, rows, scatter, simt, sweep};
+use super::{Limits, Schedule, direct, parts, patch, rows, scatter, simt, sort, sweep};
 use crate::program::{Estimate, Group, Role, Step};
 
 /// A way to sum a group's terms, and what the best kernel for it will roughly cost. The workspace is exact.
@@ -68,7 +68,11 @@ fn all(group: &Group, limits: &Limits) -> SmallVec<[Quote; 4]> {
         return sweep::candidate(step, limits).map(quote).into_iter().collect();
     }
     if rows::takes(group) || step.scatters() {
-        let only = if step.scatters() { scatter::candidate(step, limits) } else { rows::candidate(group, limits) };
+        let only = match step.scatters() {
+            true if step.sorts() => sort::candidate(step, limits),
+            true => scatter::candidate(step, limits),
+            false => rows::candidate(group, limits),
+        };
         let estimate = only.map(|candidate| candidate.estimate());
         return estimate.map(|estimate| Quote { estimate, schedule: Schedule::sequential(step) }).into_iter().collect();
     }
@@ -80,9 +84,8 @@ fn all(group: &Group, limits: &Limits) -> SmallVec<[Quote; 4]> {
         return SmallVec::new();
     }
     if !step.lookups.is_empty() {
-        let quote =
-            |schedule| Some(Quote { estimate: gather::candidate(step, &schedule, limits)?.estimate(), schedule });
-        return gather::schedules(step, limits).into_iter().filter_map(quote).collect();
+        let quote = |(seconds, schedule)| Quote::new(direct::family(step), seconds, step, schedule);
+        return direct::gather::schedules(step, limits).into_iter().map(quote).collect();
     }
     let is_launch_bound = step.outputs().saturating_mul(step.terms()) < LAUNCH_BOUND;
     if step.terms() <= SHORT_SUMS[usize::from(is_launch_bound)] {

@@ -5,7 +5,7 @@
 
 use crate::backend::gpu::quote::Quote;
 use crate::backend::gpu::{self, Limits, parts};
-use crate::program::{ALIGNMENT, Access, Estimate, Group, Place, Step};
+use crate::program::{ALIGNMENT, Access, Estimate, Group, Place, Positions, Step};
 use crate::types::Extents;
 
 /// The most outputs in a piece.
@@ -100,6 +100,7 @@ impl<'a> Cut<'a> {
         }
         let axes = match group.steps.len() {
             1 if group.is_sweep() => first.as_sweep()?.batch().len(),
+            1 if first.sorts() => 0,
             1 if first.reducer.selects() || first.scatters() => first.row_axes(),
             1 => first.extents.len(),
             _ => group.outer,
@@ -149,6 +150,9 @@ impl<'a> Cut<'a> {
             if step.sweep.is_some() {
                 // Its family keeps each launch short.
                 return None;
+            }
+            if step.scatters() && step.sorted_table().len() > (bounds.binding - bounds.alignment) / size_of::<i32>() {
+                return Some(None);
             }
             let (outputs, terms) = (volume(0..step.kept), volume(step.kept..step.extents.len()));
             if by_rows {
@@ -257,11 +261,18 @@ impl Piece {
     fn new(mut group: Group, corner: &[usize], partial: usize) -> Piece {
         let mut windows: Vec<(Window, usize)> = Vec::new();
         for step in &mut group.steps {
-            let reaches: Vec<_> =
-                step.accesses().enumerate().map(|(at, own)| step.reach_with_lookups(at, own)).collect();
-            for (access, (before, after)) in step.accesses_mut().zip(reaches).filter(|(access, _)| is_stored(access)) {
-                let moved = corner.iter().zip(&access.strides).map(|(&first, &stride)| first as isize * stride);
-                let origin = if access.place == PARTIALS { partial as isize } else { moved.sum() };
+            let moved = |access: &Access| corner.iter().zip(&access.strides).map(|(&at, &by)| at as isize * by).sum();
+            let mut reaches: Vec<(isize, _)> =
+                step.accesses().enumerate().map(|(at, own)| (moved(own), step.reach_with_lookups(at, own))).collect();
+            for lookup in &mut step.lookups {
+                // Affine positions have no memory, so it is their first that moves.
+                if let Positions::Affine(first) = &mut lookup.kind {
+                    *first += moved(&step.inputs[lookup.positions].access) as i32;
+                    reaches[lookup.positions] = (0, (0, 0));
+                }
+            }
+            for (access, (moved, (before, after))) in step.accesses_mut().zip(reaches).filter(|it| is_stored(it.0)) {
+                let origin = if access.place == PARTIALS { partial as isize } else { moved };
                 let window = (Window { place: access.place, origin, before }, after);
                 let number = windows.iter().position(|&other| other == window).unwrap_or_else(|| {
                     windows.push(window);

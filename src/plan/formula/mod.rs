@@ -2,18 +2,20 @@
 
 mod first_call;
 mod forms;
+mod outline;
 mod verdict;
 
 use std::sync::Arc;
 
 use self::forms::{Candidate, own_bytes};
-pub(crate) use self::verdict::{Verdict, Verdicts};
-use super::compiled::{self, Compiled, check_dtypes};
+use self::outline::{Outline, Stored, live_bytes};
+use self::verdict::Verdict;
+pub(crate) use self::verdict::Verdicts;
+use super::compiled::Compiled;
 use super::options::Options;
-use super::roofline::Roofline;
 use crate::backend::{Backend, Binding, Buffer};
 use crate::error::{Error, Result};
-use crate::program::formula::{Check, Draft, Numbers, Source};
+use crate::program::formula::{Check, Numbers, Source};
 use crate::spec::TensorDesc;
 use crate::spec::formula::Bound;
 use crate::types::{DType, Scalar};
@@ -24,17 +26,28 @@ pub(crate) struct CompiledFormula {
     pub numbers: Numbers,
     /// There is at least one.
     phases: Vec<Phase>,
+    /// By phase.
+    takes_numbers: Vec<bool>,
     stored: Vec<Stored>,
     /// Each with the stored tensor that has its greatest position.
     checks: Vec<(Arc<Check>, usize)>,
     backend: Arc<dyn Backend>,
 }
 
-/// A tensor that one phase leaves to others.
-struct Stored {
-    bytes: usize,
-    /// The phase that writes it, and the last that needs it.
-    life: [usize; 2],
+/// The work that a formula's constant tensors decide alone, done once.
+pub(crate) struct Prepared {
+    /// By phase.
+    is_done: Vec<bool>,
+    /// The stored tensors that those phases leave to the others.
+    stored: Vec<Option<Buffer>>,
+}
+
+/// Where some phases find the stored tensors, by their numbers.
+struct Storage<'a> {
+    buffers: &'a mut [Option<Buffer>],
+    prepared: &'a [Option<Buffer>],
+    /// Whether a tensor outlasts the last of the phases that needs it.
+    keeps: bool,
 }
 
 struct Phase {
@@ -62,12 +75,6 @@ fn positions(dtype: DType, count: usize, backend: &dyn Backend) -> Result<Buffer
     }
 }
 
-/// The bytes of the stored tensors that exist during a phase.
-fn live_bytes(stored: &[Stored], phase: usize) -> usize {
-    let live = stored.iter().filter(|stored| (stored.life[0]..=stored.life[1]).contains(&phase));
-    live.fold(0, |sum, stored| sum.saturating_add(stored.bytes))
-}
-
 impl Phase {
     /// `limit` is what the stored tensors leave.
     fn new(form: Candidate, options: &Options, limit: usize, backend: &dyn Backend) -> Result<Phase> {
@@ -88,10 +95,10 @@ impl Phase {
 
     /// # Safety
     /// As for [`CompiledFormula::run`], after the earlier phases, and with the stored tensors that this one needs.
-    unsafe fn run(
+    unsafe fn run<'a>(
         &self,
         given: &[Binding<'_>],
-        stored: &[Option<Buffer>],
+        stored: &dyn Fn(usize) -> Option<Binding<'a>>,
         scalars: &[Scalar],
         backend: &dyn Backend,
     ) -> Result<()> {
@@ -109,7 +116,7 @@ impl Phase {
                 Some(Source::Moved { of, offset }) => {
                     Binding { offset: arguments[of].offset.wrapping_add_signed(offset), ..arguments[of] }
                 }
-                Some(Source::Stored(number)) => whole(stored[number].as_ref()),
+                Some(Source::Stored(number)) => stored(number).unwrap_or(unused),
                 _ => whole(held[at].as_ref().or(self.positions[at].as_ref())),
             });
         }
@@ -139,33 +146,15 @@ impl Phase {
 
 impl CompiledFormula {
     pub fn new(bound: &Bound<'_>, options: &Options, backend: &Arc<dyn Backend>) -> Result<CompiledFormula> {
-        let (mut draft, limit) = (Draft::new(bound)?, options.limit(backend.as_ref()));
-        let results = draft.result_descs();
-        check_dtypes(backend.as_ref(), results.iter().map(TensorDesc::dtype))?;
-        draft.order_products(&|dtype| {
-            check_dtypes(backend.as_ref(), [dtype].into_iter())?;
-            Ok(Roofline::of_dtype(dtype, bound.precision, backend)?.objective())
-        })?;
-        let (checks, drafts) = (draft.checks.clone(), draft.into_phases()?);
-        let stored: Vec<Stored> =
-            drafts.stored.iter().zip(drafts.lives()).map(|(&bytes, life)| Stored { bytes, life }).collect();
-        let form = |phase: usize| {
-            let live = live_bytes(&stored, phase);
-            let missed = |needed: usize| Err(Error::MemoryLimit { limit, needed: needed.saturating_add(live) });
-            match forms::choose(&drafts.draft(phase), limit.saturating_sub(live), backend) {
-                Err(Error::MemoryLimit { needed, .. }) => missed(needed),
-                Ok(_) if live > limit => missed(0),
-                form => form.map(|form| (form, limit - live)),
-            }
-        };
-        let forms = compiled::all((0..drafts.count()).map(form))?;
-        let (seconds, mut options) =
-            (forms.iter().map(|form| compiled::seconds(&form.0.passes)).sum(), options.clone());
-        options.compile.specialize |= first_call::is_first_heavy(bound, seconds, backend.as_ref());
+        let (outline, mut options) =
+            (Outline::choose(bound, options.limit(backend.as_ref()), backend)?, options.clone());
+        options.compile.specialize |= first_call::is_first_heavy(bound, outline.seconds(), backend.as_ref());
+        let Outline { results, checks, drafts, stored, forms } = outline;
         let phases = forms.into_iter().map(|(form, limit)| Phase::new(form, &options, limit, backend.as_ref()));
         Ok(CompiledFormula {
             results,
             phases: phases.collect::<Result<_>>()?,
+            takes_numbers: (0..drafts.count()).map(|phase| drafts.takes_numbers(phase)).collect(),
             stored,
             checks: checks.into_iter().map(Arc::new).zip(drafts.checked.iter().copied()).collect(),
             numbers: drafts.into_numbers(),
@@ -195,26 +184,103 @@ impl CompiledFormula {
         size_of::<Self>() + self.phases.iter().map(Phase::footprint).sum::<usize>()
     }
 
-    /// Runs every phase, and returns what tells whether its positions were in range.
+    /// Runs the phases that `is_due` picks, where each stored tensor is either among the `buffers` or `prepared`.
+    /// Returns the verdicts of their checks.
+    ///
+    /// # Safety
+    /// The `given` arguments that those phases use are as for [`CompiledFormula::run`], and so are the scalars. Every
+    /// stored tensor that they read is written by one of them, or is prepared.
+    unsafe fn run_phases(
+        &self,
+        (given, scalars): (&[Binding<'_>], &[Scalar]),
+        is_due: impl Fn(usize) -> bool,
+        stored: Storage<'_>,
+        reserve: impl FnOnce(&[Arc<Check>]) -> Result<Vec<Verdict>>,
+    ) -> Result<Vec<Verdict>> {
+        let (backend, Storage { buffers, prepared, keeps }) = (self.backend.as_ref(), stored);
+        let checks = self.checks.iter().filter(|(_, number)| is_due(self.stored[*number].life[0]) && !given.is_empty());
+        let (checks, checked): (Vec<Arc<Check>>, Vec<usize>) = checks.cloned().unzip();
+        let verdicts = reserve(&checks)?;
+        for (at, phase) in self.phases.iter().enumerate().filter(|(at, _)| is_due(*at)) {
+            for (buffer, _) in buffers.iter_mut().zip(&self.stored).filter(|(_, it)| !keeps && it.life[1] < at) {
+                *buffer = None;
+            }
+            for (number, stored) in self.stored.iter().enumerate() {
+                if stored.life[0] == at && !checked.contains(&number) {
+                    buffers[number] = Some(backend.allocate(stored.bytes)?);
+                }
+            }
+            let stored = |number: usize| match buffers[number].as_ref().or_else(|| prepared.get(number)?.as_ref()) {
+                Some(buffer) => Some(Binding { memory: buffer.memory(), offset: 0 }),
+                None => checked.iter().position(|&own| own == number).map(|check| verdicts[check].binding()),
+            };
+            // SAFETY: the caller's promises, and each stored tensor exists throughout its life.
+            unsafe { phase.run(given, &stored, scalars, backend) }?;
+        }
+        Ok(verdicts)
+    }
+
+    /// Runs the phases that depend on the `constants` alone, and keeps what they leave to the others.
+    ///
+    /// # Errors
+    /// [`Error::Position`] if a position that they decide is out of range. That waits for the device.
+    ///
+    /// # Safety
+    /// There is an entry for each tensor. Those that are set are on the device and match their descriptors.
+    pub unsafe fn prepare(&self, constants: &[Option<Binding<'_>>]) -> Result<Prepared> {
+        let (mut is_done, backend) = (vec![false; self.phases.len()], self.backend.as_ref());
+        let mut stored: Vec<Option<Buffer>> = self.stored.iter().map(|_| None).collect();
+        let Some(&unused) = constants.iter().flatten().next() else { return Ok(Prepared { is_done, stored }) };
+        for (at, phase) in self.phases.iter().enumerate() {
+            let is_constant = |(index, source): (usize, &Option<Source>)| match *source {
+                Some(Source::Given) => constants.get(index).is_some_and(Option::is_some),
+                Some(Source::Stored(number)) => {
+                    self.stored[number].life[0] == at || is_done[self.stored[number].life[0]]
+                }
+                _ => true,
+            };
+            is_done[at] = !self.takes_numbers[at] && phase.sources.iter().enumerate().all(is_constant);
+        }
+        let given: Vec<_> = constants.iter().map(|constant| constant.unwrap_or(unused)).collect();
+        let scalars = self.numbers.evaluate(&vec![0.into(); self.numbers.given.len()]);
+        let storage = Storage { buffers: &mut stored, prepared: &[], keeps: true };
+        // SAFETY: those phases use constants alone, and what has been made of them. Their work writes the verdicts.
+        unsafe {
+            let reserve = |checks: &[Arc<Check>]| Verdict::apart(checks, backend);
+            Verdict::read_all(&self.run_phases((&given, &scalars), |at| is_done[at], storage, reserve)?, backend)?;
+        }
+        for (number, buffer) in stored.iter_mut().enumerate() {
+            let is_own = |source: &Option<Source>| matches!(*source, Some(Source::Stored(own)) if own == number);
+            if !self.phases.iter().zip(&is_done).any(|(phase, is_done)| !is_done && phase.sources.iter().any(is_own)) {
+                *buffer = None;
+            }
+        }
+        Ok(Prepared { is_done, stored })
+    }
+
+    /// Runs every phase that has not been `prepared`, and leaves to `verdicts` whether their positions were in range.
     ///
     /// # Safety
     /// As for [`Compiled::run`], with arguments that match the descriptors, and a scalar for each of the formula's numbers.
-    pub unsafe fn run(&self, given: &[Binding<'_>], numbers: &[Scalar]) -> Result<Vec<Verdict>> {
+    /// What is prepared is this formula's.
+    pub unsafe fn run(
+        &self,
+        given: &[Binding<'_>],
+        numbers: &[Scalar],
+        prepared: Option<&Prepared>,
+        verdicts: &Verdicts,
+    ) -> Result<()> {
         let (scalars, backend) = (self.numbers.evaluate(numbers), self.backend.as_ref());
-        let mut buffers: Vec<Option<Buffer>> = self.stored.iter().map(|_| None).collect();
-        for (at, phase) in self.phases.iter().enumerate() {
-            for (buffer, _) in buffers.iter_mut().zip(&self.stored).filter(|(_, stored)| stored.life[1] < at) {
-                *buffer = None;
-            }
-            for (buffer, stored) in buffers.iter_mut().zip(&self.stored).filter(|(_, stored)| stored.life[0] == at) {
-                *buffer = Some(backend.allocate(stored.bytes)?);
-            }
-            // SAFETY: the caller's promises, and each stored tensor exists throughout its life.
-            unsafe { phase.run(given, &buffers, &scalars, backend) }?;
+        verdicts.poll(backend)?;
+        let buffers = &mut self.stored.iter().map(|_| None).collect::<Vec<_>>();
+        let storage = Storage { buffers, prepared: prepared.map_or(&[], |it| &it.stored), keeps: false };
+        let is_due = |phase: usize| prepared.is_none_or(|it| !it.is_done[phase]);
+        // SAFETY: the caller's promises, and the phases write their verdicts.
+        unsafe {
+            let own =
+                self.run_phases((given, &scalars), is_due, storage, |checks| verdicts.reserve(checks, backend))?;
+            verdicts.add(own, backend)
         }
-        // SAFETY: a phase has written each check's greatest position, if the formula has any argument.
-        let verdict = |(check, at): &(Arc<Check>, usize)| Some(unsafe { Verdict::new(check, buffers[*at].take()?) });
-        Ok(self.checks.iter().filter(|_| !given.is_empty()).filter_map(verdict).collect())
     }
 
     /// The steps, for people to read. `names` are those of the tensors, and then of the results.

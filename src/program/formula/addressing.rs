@@ -4,6 +4,7 @@
 //! any positions, and for each mode that it names a table of that mode's positions. Nothing reads those tables, but they
 //! make the modes part of the node, as they are of any other.
 
+use super::choices::Choice;
 use super::draft::{Draft, Mark, Term, distinct, renaming};
 use super::reductions::counter;
 use crate::program::{Comparison, Node, Pointwise};
@@ -17,7 +18,8 @@ pub(super) struct Affine {
 }
 
 /// One axis of the tensor that is addressed. With neither kind of subscript it is *plain*, and its mode is one of both
-/// the input and the output. With both they are equal, and the affine one leaves the axis.
+/// the input and the output. With both they are equal, and the affine one leaves the axis. Where loads pad, an affine
+/// subscript that leaves its axis needs no positions.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Axis {
     pub mode: Mode,
@@ -36,6 +38,13 @@ pub(super) struct Addressing {
 
 /// In an [`Addressing`], a mode of extent 1, which has no table.
 const UNIT: usize = usize::MAX;
+
+/// The gradient of a window is another only if its axis is at most so many times as long as the window's path. Otherwise
+/// most of that sum would be padding.
+const MOST_SPREAD: usize = 2;
+
+/// Positions within this of 0 can be computed in 32 bits, also in a ragged last tile.
+const NEAR: i64 = 1 << 29;
 
 impl Axis {
     pub fn plain(mode: Mode) -> Axis {
@@ -72,6 +81,30 @@ impl Draft {
         low >= 0 && (high as usize) < extent
     }
 
+    /// If that is chosen, the mode that a copy of `x` should have last: a window slides along its fastest axis, so that
+    /// neighbouring windows are misaligned, but not along this one.
+    pub(super) fn channels(&mut self, x: usize, axes: &[Axis]) -> Option<Mode> {
+        /// So many channels fill a vector of 16-bit elements.
+        const FEWEST_CHANNELS: usize = 8;
+        let slides = |axis: &&Axis| {
+            axis.affine.as_ref().is_some_and(|affine| {
+                let ([low, high], modes) = (self.reach(affine), affine.terms.iter().map(|term| term.0));
+                self.size(&modes.collect::<Modes>()) > (high - low + 1) as f64
+            })
+        };
+        let root = self.graph.root(x);
+        let mut order: Vec<&Axis> = axes.iter().collect();
+        if self.writer(x).is_none() {
+            let modes = self.graph.memory_order(root);
+            order.sort_by_key(|axis| modes.iter().position(|&own| self.graph.seen(x, own) == axis.mode));
+        }
+        order.last().copied().filter(slides)?;
+        let is_channel = |axis: &&Axis| axis.positions.is_none() && self.graph.extents[axis.mode] >= FEWEST_CHANNELS;
+        let channels = order.into_iter().rev().filter(|axis| !slides(axis)).find(is_channel)?.mode;
+        let is_own = self.graph.values[x].modes.contains(&channels);
+        (is_own && self.choices.takes(Choice::ChannelsLast)).then_some(channels)
+    }
+
     /// The sum of `affine` and of some multiples of integers, as positions along an axis of this extent.
     pub(super) fn positions_along(&mut self, extent: usize, affine: &Affine, gathered: &[(Term, i64)]) -> usize {
         let counts = counter(extent);
@@ -80,7 +113,7 @@ impl Draft {
             let suits = own.is_integer() && own.size() >= counts.size();
             return if suits { only } else { self.convert(only, counts, Mark::None) };
         }
-        let is_near = gathered.is_empty() && self.reach(affine).iter().all(|end| end.abs() < 1 << 30);
+        let is_near = gathered.is_empty() && self.reach(affine).iter().all(|end| end.abs() < NEAR);
         let dtype = if is_near { counts } else { DType::I64 };
         let varying = affine.terms.iter().filter(|term| term.1 != 0);
         let indices: Vec<(Term, i64)> = varying.map(|&(mode, by)| (self.position(mode, dtype), by)).collect();
@@ -148,7 +181,10 @@ impl Draft {
         for axis in &mut axes {
             let extent = self.graph.extents[axis.mode];
             if let Some(affine) = axis.affine.as_ref().filter(|affine| !self.stays_inside(affine, extent)) {
-                axis.positions = Some(self.positions_along(extent, affine, &[]));
+                let is_near = extent < NEAR as usize && self.reach(affine).iter().all(|end| end.abs() < NEAR);
+                if !(is_near && self.choices.takes(Choice::PadsInLoads)) {
+                    axis.positions = Some(self.positions_along(extent, affine, &[]));
+                }
             }
         }
         let x = self.tensor(x, dtype);
@@ -200,17 +236,28 @@ impl Draft {
             (None, Some(positions)) => draft.graph.values[positions].modes.contains(&mode),
             (None, None) => axis.mode == mode,
         };
-        // A shift or a reversal is undone by another, and a constant by a mask. Any other subscript needs a scatter.
-        let (mut scattered, mut shifted, mut constants) = (Vec::new(), Vec::new(), Vec::new());
+        // A shift or a reversal is undone by another, a window that slides in steps of 1 by the sum over another, and a
+        // constant by a mask. Any other subscript needs a scatter.
+        let (mut scattered, mut shifted, mut constants, mut taps) = (Vec::new(), Vec::new(), Vec::new(), Modes::new());
         for axis in &axes {
             let extent = self.graph.extents[axis.mode];
-            match axis.affine.as_ref().map(|affine| (affine, &affine.terms[..])) {
-                Some((affine, [])) => constants.push((axis.mode, affine.offset)),
-                Some((affine, &[(mode, sign @ (1 | -1))]))
-                    if axes.iter().filter(|it| uses(self, it, mode)).count() == 1 =>
+            let longest = |affine: &Affine| affine.terms.iter().copied().max_by_key(|term| self.graph.extents[term.0]);
+            let is_own = |term: &(Mode, i64)| axes.iter().filter(|it| uses(self, it, term.0)).count() == 1;
+            match axis.affine.as_ref().map(|affine| (affine, longest(affine))) {
+                Some((affine, None)) => constants.push((axis.mode, affine.offset)),
+                Some((affine, Some((mode, sign @ (1 | -1)))))
+                    if affine.terms.iter().all(is_own)
+                        && (affine.terms.len() == 1 || extent <= MOST_SPREAD * self.graph.extents[mode]) =>
                 {
-                    scattered.push(Axis::plain(mode));
-                    shifted.push(Axis::affine(mode, -sign * affine.offset, [(axis.mode, sign)]));
+                    let others = affine.terms.iter().filter(|term| term.0 != mode).map(|&(tap, by)| (tap, -sign * by));
+                    scattered.extend(affine.terms.iter().map(|term| Axis::plain(term.0)));
+                    shifted.extend(others.clone().map(|(tap, _)| Axis::plain(tap)));
+                    taps.extend(others.clone().map(|(tap, _)| tap));
+                    shifted.push(Axis::affine(
+                        mode,
+                        -sign * affine.offset,
+                        [(axis.mode, sign)].into_iter().chain(others),
+                    ));
                 }
                 other => {
                     let affine = || other.map(|(affine, _)| self.positions_along(extent, affine, &[]));
@@ -222,7 +269,9 @@ impl Draft {
         let mut entries = self.graph.values[node.output].modes.clone();
         entries.retain(|mode| scattered.iter().all(|axis| axis.mode != *mode));
         let spread = self.scatter(adjoint, dtype, &scattered, &entries);
-        let mut gradient = self.gather(spread, dtype, shifted);
+        let windows = self.gather_before_product(spread, &shifted, &taps);
+        let windows = windows.unwrap_or_else(|| self.gather(spread, dtype, shifted));
+        let mut gradient = if taps.is_empty() { windows } else { self.sum(windows, &taps, dtype) };
         for (mode, constant) in constants {
             let extent = self.graph.extents[mode];
             if !(0..extent as i64).contains(&constant) {

@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::addressing::Addressing;
-use super::{Check, Numbers};
+use super::{Check, Choices, Numbers};
 use crate::program::{Argument, Graph, Node, Op, Pointwise, Read, Value, View};
 use crate::spec::TensorDesc;
 use crate::types::{Binary, DType, Mode, Modes, Precision, Reducer, Scalar, Strides};
@@ -87,6 +87,7 @@ pub(crate) struct Draft {
     pub(super) results: Vec<Whole>,
     pub checks: Vec<Check>,
     pub(super) addressings: Vec<Addressing>,
+    pub choices: Choices,
     /// By argument. The run's tensors come first, and then its results.
     pub(super) sources: Vec<Source>,
     /// The arguments that are read conjugated.

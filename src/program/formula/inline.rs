@@ -188,9 +188,11 @@ impl Inliner<'_> {
         let node = self.node(top.node).clone();
         if self.draft.expands_product(&node) {
             let mut statements = Vec::new();
-            let inputs = top.inputs.iter().map(|&value| self.factor(value, node.compute, &mut statements)).collect();
+            let (positions, lookups) = self.draft.gather_factors(&mut top.inputs, top.value, budget.saturating_sub(2));
+            let all = top.inputs.iter().chain(&positions);
+            let inputs = all.map(|&value| self.factor(value, node.compute, &mut statements)).collect();
             statements.extend(node.statements.iter().cloned());
-            return Node { inputs, statements, ..node };
+            return Node { inputs, statements, lookups, ..node };
         }
         // Like reductions along one mode after another are one.
         while let [only] = top.inputs[..]
@@ -261,7 +263,7 @@ impl Inliner<'_> {
             // A step has one core, so a function of another reduction is better off in that one's epilogue.
             let has_own_core = region.core.is_some() && self.follows_reduction[writer];
             let pays = match is_gather {
-                true => is_once,
+                true => is_once || self.draft.repeats_gathers(),
                 false => node.term.is_identity() || is_remade || (is_private && is_once && !has_own_core),
             };
             if !pays || region.inner.len() == MOST_OPERATIONS {
@@ -271,7 +273,8 @@ impl Inliner<'_> {
             leaves.remove(at);
             Region::read(&mut leaves, &opened);
             let core_reads = region.core.as_ref().map(|core| core.inputs.len() - 1);
-            if leaves.len() + core_reads.unwrap_or(0) <= budget {
+            let spare = self.draft.spare_reads(leaves.iter().map(|leaf| leaf.0).filter(|_| core_reads.is_none()));
+            if leaves.len() + core_reads.unwrap_or(0) <= budget + spare {
                 region.leaves = leaves;
                 region.inner.push(opened);
             }

@@ -7,9 +7,12 @@
 
 mod addressing;
 mod band;
+mod choices;
 mod draft;
 mod functions;
 mod gradient;
+mod grouping;
+mod hoisting;
 mod inline;
 mod masks;
 mod math;
@@ -26,8 +29,10 @@ mod sweeps;
 mod translate;
 mod typing;
 
+pub(crate) use self::choices::{Choice, Choices};
 pub(crate) use self::draft::{Draft, Source};
 pub(crate) use self::numbers::Numbers;
+pub(crate) use self::phases::Phases;
 pub(crate) use self::subscripts::Check;
 use super::Graph;
 

@@ -199,8 +199,9 @@ impl Draft {
             }
         };
         for (at, pair) in pairs.iter().enumerate() {
-            // A mode that one factor alone has is summed first.
-            let inputs = pair.map(|id| step(self, &[tensors[id]], false));
+            // A mode that one factor alone has is summed first, unless that would keep rows from being grouped.
+            let is_grouped = self.may_group(pair.map(|id| tensors[id]));
+            let inputs = pair.map(|id| if is_grouped { tensors[id] } else { step(self, &[tensors[id]], false) });
             tensors.push(step(self, &inputs, at + 1 == pairs.len()));
         }
         let sum = if pairs.is_empty() { step(self, &tensors, true) } else { tensors[tensors.len() - 1] };

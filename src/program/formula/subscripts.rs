@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::addressing::{Affine, Axis};
+use super::choices::Choice;
 use super::draft::{Mark, Term, Whole, distinct, renaming};
 use super::translate::Translator;
 use super::typing::{Typed, promote};
@@ -13,8 +14,8 @@ use crate::spec::formula::Bound;
 use crate::syntax::formula::{Function, Kind, Name, Span, Statement, Subscript};
 use crate::types::{DType, Mode, Modes, Reducer};
 
-/// A padded axis is stored with its margins if that makes it at most this many times as long. Each read of it is then a
-/// window, so a convolution is a product and a stencil a sum of strided tensors.
+/// Unless loads pad it, an axis is stored with its margins if that makes it at most this many times as long. Each read of
+/// it is then a window, so a convolution is a product and a stencil a sum of strided tensors.
 const MOST_PADDING: i128 = 4;
 
 /// For a tensor and an axis: the least and the greatest of its padded affine subscripts, if the axis gets margins.
@@ -94,6 +95,7 @@ impl Translator<'_> {
         for (axis, (subscript, extent)) in subscripts.iter().zip(self.bound.shape(name)).enumerate() {
             let (mode, Subscript { offset, terms, gathered, .. }) = (self.draft.fresh(extent), subscript);
             let margins = self.margins.get(&(name, axis)).filter(|_| is_padded && gathered.is_empty());
+            let margins = margins.filter(|_| !self.draft.choices.takes(Choice::PadsInLoads));
             let (first, second) = if let Some(&[low, high]) = margins {
                 let wide = self.draft.fresh((high - low + 1) as usize);
                 (Axis::affine(mode, low, [(wide, 1)]), Axis::affine(wide, offset - low, terms.to_vec()))

@@ -28,8 +28,9 @@ impl Draft {
     ///
     /// # Errors
     /// If a dtype does not suit an operation, an empty range has no value, or a result is too large to address.
-    pub fn new<'a>(bound: &'a Bound<'a>) -> Result<Draft> {
+    pub fn new<'a>(bound: &'a Bound<'a>, choices: super::Choices) -> Result<Draft> {
         let mut translator = Translator::new(bound);
+        translator.draft.choices = choices;
         for statement in &bound.syntax.statements {
             translator.draft.statements = vec![bound.syntax.names[statement.name].as_str().into()];
             for expression in &bound.syntax.expressions[statement.expressions.clone()] {

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cli")]
 mod eval;
+mod indexed;
 mod meaning;
 mod notation;
 mod plans;

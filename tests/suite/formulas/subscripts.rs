@@ -4,18 +4,18 @@ use einfold::{DType, Device, Error, Formula, Operand, SparseTensor, Tensor, Tens
 
 use crate::devices::{devices, is_alone};
 
-fn run(formula: &Formula, tensors: &[(&str, &Tensor)], device: &Device) -> einfold::Result<Tensor> {
+pub(super) fn run(formula: &Formula, tensors: &[(&str, &Tensor)], device: &Device) -> einfold::Result<Tensor> {
     let moved = tensors.iter().map(|tensor| tensor.1.to(device)).collect::<einfold::Result<Vec<_>>>()?;
     let named: Vec<_> = tensors.iter().zip(&moved).map(|(it, moved)| (it.0, moved as &dyn Operand)).collect();
     Ok(formula.run(&named, &[])?.remove(0))
 }
 
-fn vector<T: einfold::Element>(values: &[T]) -> Tensor {
+pub(super) fn vector<T: einfold::Element>(values: &[T]) -> Tensor {
     Tensor::from_vec(values.to_vec(), &[values.len()]).unwrap()
 }
 
 /// Small whole numbers, whose sums are exact in any order.
-fn whole(shape: &[usize], rng: &mut fastrand::Rng) -> Tensor {
+pub(super) fn whole(shape: &[usize], rng: &mut fastrand::Rng) -> Tensor {
     Tensor::from_vec((0..shape.iter().product()).map(|_| f32::from(rng.i8(-2..=2))).collect(), shape).unwrap()
 }
 

@@ -67,6 +67,7 @@ impl Operand {
             extents: [1; MOST_DIMENSIONS],
             strides: [2 * access.strides[major] as u64; MOST_DIMENSIONS],
             lengths: [PANEL as u32, self.sides()[1] as u32, 1, 1, 1],
+            steps: [1; MOST_DIMENSIONS],
         };
         // An axis of the batch that the tensor lacks keeps one coordinate.
         for (dimension, axis) in [minor, major].into_iter().chain(0..swept.row).enumerate() {

@@ -30,7 +30,7 @@ fn kernels(text: &str, shapes: &[(&str, &[usize])], dtype: DType, wanted: &[&str
     };
     let tensors: Vec<_> =
         shapes.iter().map(|(name, shape)| (name.to_string(), TensorDesc::new(shape, dtype).unwrap())).collect();
-    let mut draft = Draft::new(&request.bind(&tensors).unwrap()).unwrap();
+    let mut draft = Draft::new(&request.bind(&tensors).unwrap(), Default::default()).unwrap();
     draft.order_products(&|_| Ok(crate::order::Objective::time_on_a_core(8.0))).unwrap();
     draft.find_sweeps(true).iter().for_each(|family| draft.adopt(family));
     let model = Model::new(Hardware::example(90));

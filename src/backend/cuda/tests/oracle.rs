@@ -11,7 +11,7 @@ use crate::backend::cuda::command::prepare;
 use crate::backend::cuda::operation::Operation;
 use crate::backend::cuda::queue::{DeviceBuffer, Queue};
 use crate::backend::cuda::route::{Model, Route};
-use crate::program::{Access, Arg, Input, Op, Place, Pointwise, Step};
+use crate::program::{Access, Arg, Input, Op, Place, Pointwise, Positions, Step};
 use crate::types::DType::{self, *};
 use crate::types::{Binary, Scalar, Unary};
 
@@ -46,6 +46,8 @@ pub(super) struct Data {
 impl Data {
     pub fn new(step: &Step, access: &Access, rng: &mut Rng) -> Data {
         let (dtype, (before, after)) = (access.dtype, step.reach(access));
+        let own = step.lookups.iter().filter(|lookup| step.inputs[lookup.tensor].access.place == access.place);
+        let after = after + own.map(|lookup| (lookup.extent - 1) * lookup.stride as usize).sum::<usize>();
         let origin = before.next_multiple_of(16) + usize::from(!access.aligned);
         let range = if dtype.real().is_float() || dtype.is_signed_integer() { -2..=2 } else { 0..=1 };
         let mut part = |wanted: bool| if wanted { f64::from(rng.i8(range.clone())) } else { 0.0 };
@@ -108,13 +110,25 @@ fn evaluate(step: &Step, data: &[Data]) -> Data {
     };
     let loads: Vec<(Data, Access)> = step.loads().map(after_prologue).collect();
     let load = |(data, access): &(Data, Access), at: &[usize]| data.values[data.index(access, at)];
+    let factor = |input: usize, at: &[usize]| {
+        let (data, access) = &loads[input];
+        let index = step.lookups_of(input).try_fold(data.index(access, at), |index, lookup| {
+            let positions @ (own, access) = &loads[lookup.positions];
+            let position = match lookup.kind {
+                Positions::Affine(first) => own.index(access, at).wrapping_sub(own.origin) as isize + first as isize,
+                _ => load(positions, at).re as isize,
+            };
+            ((position as usize) < lookup.extent).then(|| index + (position * lookup.stride) as usize)
+        });
+        index.map_or(0.0.into(), |index| data.values[index])
+    };
     let (mut result, mut at) = (data[RESULT].clone(), vec![0; step.extents.len()]);
     for _ in 0..step.outputs() {
         let index = result.index(&step.output, &at);
         let mut operands: Vec<Complex> =
-            [0.0.into()].into_iter().chain(loads[2..].iter().map(|x| load(x, &at))).collect();
+            [0.0.into()].into_iter().chain(loads[step.inputs.len()..].iter().map(|x| load(x, &at))).collect();
         for _ in 0..step.terms() {
-            operands[0] += load(&loads[0], &at) * load(&loads[1], &at);
+            operands[0] += factor(0, &at) * factor(1, &at);
             for (x, &extent) in at.iter_mut().zip(&step.extents).rev() {
                 *x = (*x + 1) % extent;
                 if *x > 0 {

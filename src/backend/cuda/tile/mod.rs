@@ -9,6 +9,7 @@ pub(crate) mod bf16x3;
 pub(crate) mod block_sparse;
 mod cost;
 pub(crate) mod generic;
+mod jump;
 mod kernel;
 mod operand;
 mod problem;
@@ -22,6 +23,7 @@ mod tiling;
 mod tma;
 
 pub(crate) use atom::Math;
+pub(crate) use jump::strided;
 pub(crate) use kernel::{ENTRY, Spec, source};
 pub(crate) use problem::{holds_prologue, leading_vector, math};
 pub(crate) use search::{Choice, search};
@@ -40,7 +42,7 @@ use tiling::Tiling;
 /// `None` if the choice was made for another step and does not fit this one.
 pub(crate) fn launch(step: &Step, choice: &Choice, gate: Option<Gate>, hardware: &Hardware) -> Option<KernelLaunch> {
     let (split_k, raster_width) = (choice.schedule.parts(), choice.raster_width);
-    let problem = &choice.problem(step);
+    let (problem, step) = (&choice.problem(step), &*strided(step)?);
     let tiling = &Tiling::new(problem, &choice.knobs, hardware)?;
     let atom = Atom::find(tiling.math, problem.tensors[A].dtype, hardware.arch)?;
     let (spec, arguments) = Spec::new(&Instance { step, problem, tiling, atom, split_k, raster_width, gate });

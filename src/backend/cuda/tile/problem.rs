@@ -3,6 +3,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::atom::{Atom, Math};
+use super::jump::{self, Jump};
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::gpu::Schedule;
 use crate::backend::gpu::kernel::Function;
@@ -61,6 +62,7 @@ pub(super) struct Problem {
     /// Whether A is the step's second input.
     pub swapped: bool,
     pub schedule: Schedule,
+    pub jumps: SmallVec<[Jump; 0]>,
     /// See [`leading_vector`].
     leading_vector: (usize, bool),
 }
@@ -99,8 +101,10 @@ pub(crate) fn leading_vector(step: &Step, math: Math) -> (usize, bool) {
 
 /// How tensor cores run `step`, if a tile kernel can hold it with its prologues and its epilogue.
 pub(crate) fn math(step: &Step, hardware: &Hardware) -> Option<Math> {
+    let (lookups, step) = (step.lookups.len(), &*jump::strided(step)?);
     // An axis has a stride in each tensor, an extent and a divisor. The axis that counts bf16x3 planes may follow.
-    let argument_bytes = (step.extents.len() + 1) * (8 * step.accesses().count() + 16)
+    let argument_bytes = (step.extents.len() + 1) * (8 * (step.accesses().count() + lookups) + 16)
+        + 24 * lookups
         + 16 * (step.loads().map(|input| input.prologue.scalars().count() + 1).sum::<usize>()
             + step.epilogue.expression.scalars().count());
     let is_convertible = |dtype: DType| dtype.real().is_float() && (dtype != DType::BF16 || hardware.arch >= 80);
@@ -132,7 +136,10 @@ pub(crate) fn math(step: &Step, hardware: &Hardware) -> Option<Math> {
 }
 
 impl Problem {
-    pub fn new(step: &Step, (math, schedule): (Math, &Schedule), swapped: bool) -> Problem {
+    /// `given` has a [`math`].
+    pub fn new(given: &Step, (math, schedule): (Math, &Schedule), swapped: bool) -> Problem {
+        let (product, jumps) = (jump::strided(given), jump::jumps(given, swapped));
+        let step = product.as_deref().unwrap_or(given);
         let (mut accesses, mut functions) =
             ([&step.inputs[0].access, &step.inputs[1].access, &step.output], functions(step));
         if swapped {
@@ -148,10 +155,16 @@ impl Problem {
             Axis { role, extent: step.extents[axis], strides: accesses.map(|access| access.strides[axis]) }
         };
         let axes: SmallVec<[Axis; 8]> = (0..step.extents.len()).map(axis).collect();
-        let tensors = [A, B, C].map(|tensor| Tensor::new(step, accesses[tensor], tensor, &axes, functions[tensor]));
+        let mut tensors = [A, B, C].map(|tensor| Tensor::new(step, accesses[tensor], tensor, &axes, functions[tensor]));
+        for Jump { spec, lookup, .. } in &jumps {
+            // Windows overlap and picks repeat, so the tensor itself may be smaller than the strides make it.
+            let rows: f64 = given.lookups_of(lookup.tensor).map(|lookup| lookup.extent as f64).product();
+            let own = &mut tensors[spec.tensor].bytes;
+            *own = own.min(rows * bytes(given, &given.inputs[lookup.tensor].access));
+        }
         let epilogue_bytes = step.epilogue.inputs.iter().map(|input| bytes(step, &input.access)).sum();
         let (schedule, leading_vector) = (schedule.clone(), leading_vector(step, math));
-        Problem { axes, tensors, epilogue_bytes, math, compute: step.compute, swapped, schedule, leading_vector }
+        Problem { axes, tensors, epilogue_bytes, math, compute: step.compute, swapped, schedule, jumps, leading_vector }
     }
 
     /// The schedule with blocks of about `limit` terms, if those give the same bits; else as it is. `granule` is what
@@ -166,6 +179,10 @@ impl Problem {
     /// The input of `step` that is A or B.
     pub fn factor<'a>(&self, step: &'a Step, tensor: usize) -> &'a Input {
         &step.inputs[tensor ^ usize::from(self.swapped)]
+    }
+
+    pub fn jumps_of(&self, tensor: usize) -> impl Iterator<Item = (usize, &Jump)> + Clone {
+        self.jumps.iter().enumerate().filter(move |(_, jump)| jump.spec.tensor == tensor)
     }
 
     /// The axis that counts planes, which every tile covers.
@@ -192,6 +209,7 @@ impl Problem {
     /// vector.
     pub fn misaligned_rows(&self, tensor: usize) -> Option<usize> {
         let misaligned = self.math == Math::Half && tensor != C && self.tensors[tensor].vector < HALVES;
+        let misaligned = misaligned && self.jumps_of(tensor).next().is_none();
         self.unit_axis(tensor).filter(|&axis| misaligned && self.axes[axis].role != Role::Batch)
     }
 

@@ -58,6 +58,8 @@ pub(super) fn tile(problem: &Problem, knobs: &Knobs) -> PerAxis {
         grow(problem, &granules, &mut tile, second, limit, true);
         grow(problem, &granules, &mut tile, first, limit, false);
     }
+    let picks = problem.jumps.iter().filter(|jump| jump.spec.listed.is_some());
+    picks.flat_map(|jump| jump.spec.axes()).for_each(|(axis, _)| tile[axis] = 1);
     tile
 }
 

@@ -5,28 +5,35 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::problem::{HALVES, Problem};
+use super::problem::{Axis, HALVES, Problem};
 use super::thread_map::take_digit;
 use super::tiling::{K, M, N, PerAxis, ROLES, Tiling};
 use crate::backend::cuda::tensor_map::{MOST_DIMENSIONS, TensorMap};
-use crate::program::Place;
+use crate::program::{Place, Role};
 
 /// The most elements along one dimension of a box, and the bound on a stride of 16-bit elements, as the driver has
 /// them.
 const LONGEST: usize = 256;
 const STRIDE_LIMIT: i64 = 1 << 39;
 
+/// The most elements from one that a box takes to the next, along a dimension.
+const LONGEST_STEP: isize = 8;
 /// The most boxes in a stage of an operand. One thread starts them all, so more would hold up the step.
 const MOST_COPIES: usize = 8;
 
 /// The shared memory for the barriers of all stages.
 pub(super) const BARRIER_BYTES: usize = 128;
 
+/// Dimensions of a map: each the number of one of a box's, and any jump whose axis it is.
+type Mapped = SmallVec<[(u8, Option<u8>); MOST_DIMENSIONS]>;
+
 /// How one stage of an operand is cut into equal boxes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Boxes {
-    /// The dimensions of the map: each an axis, and a box's length along it.
+    /// Each axis, and a box's length along it.
     pub dimensions: SmallVec<[(u8, u16); MOST_DIMENSIONS]>,
+    /// The axes of a jump share a dimension, along which they move the box. So the accelerator does the padding.
+    pub mapped: Mapped,
 }
 
 impl Boxes {
@@ -43,7 +50,7 @@ impl Boxes {
         }
         let mut axes: PerAxis = problem.tensors[tensor].axes().skip(1).collect();
         axes.sort_by_key(|&axis| weights[axis]);
-        let (mut boxes, mut rows) = (Boxes { dimensions: smallvec![(unit as u8, row as u16)] }, 1);
+        let (mut boxes, mut rows) = (Boxes { dimensions: smallvec![(unit as u8, row as u16)], mapped: smallvec![] }, 1);
         for axis in axes {
             let (stride, is_column) = (problem.axes[axis].strides[tensor], problem.axes[axis].role == along);
             if stride == 0 && tile[axis] == 1 {
@@ -55,14 +62,39 @@ impl Boxes {
             let aligned =
                 length == tile[axis] || (weights[axis] * length).is_multiple_of(if is_column { row } else { 8 });
             // Rows that overlap or run backwards are left to the threads.
-            let apart = (problem.axes[unit].extent as i64..STRIDE_LIMIT).contains(&(stride as i64));
+            let jump = problem.jumps_of(tensor).find(|(_, jump)| jump.spec.steps[axis] != 0);
+            let pitch = jump.map_or(stride, |(_, jump)| jump.lookup.stride);
+            let apart = (problem.axes[unit].extent as i64..STRIDE_LIMIT).contains(&(pitch as i64));
             if !apart || !tile[axis].is_multiple_of(length) || !aligned {
                 return None;
             }
             rows *= length;
             boxes.dimensions.push((axis as u8, length as u16));
         }
-        (boxes.dimensions.len() <= MOST_DIMENSIONS && boxes.count(tile) <= MOST_COPIES).then_some(boxes)
+        boxes.mapped = boxes.merge_jumps(problem, tile, tensor)?;
+        (boxes.mapped.len() <= MOST_DIMENSIONS && boxes.count(tile) <= MOST_COPIES).then_some(boxes)
+    }
+
+    /// The dimensions of the map. `None` unless each jump has axes of its own, and a box spans at most one of those.
+    fn merge_jumps(&self, problem: &Problem, tile: &[usize], tensor: usize) -> Option<Mapped> {
+        let mut mapped: Mapped = (0..self.dimensions.len()).map(|at| (at as u8, None)).collect();
+        for (number, jump) in problem.jumps_of(tensor) {
+            let own = || self.lengths().enumerate().filter(|(_, (axis, _))| jump.spec.steps[*axis] != 0);
+            let (lead, _) = own().max_by_key(|(_, (_, length))| *length)?;
+            for (at, (axis, length)) in own() {
+                let (step, Axis { role, extent, strides }) = (jump.spec.steps[axis], problem.axes[axis]);
+                let spans_well = at == lead && (1..=LONGEST_STEP).contains(&step) && length * step as usize <= LONGEST;
+                // Past the end of the axis a box finds other elements, which must not enter a sum.
+                let is_whole = role != Role::Summed || extent.is_multiple_of(tile[axis]);
+                let place = mapped.iter().position(|own| *own == (at as u8, None))?;
+                if !(length == 1 || spans_well) || !is_whole || at == 0 || strides[tensor] != step * jump.lookup.stride
+                {
+                    return None;
+                }
+                if at == lead { mapped[place].1 = Some(number as u8) } else { _ = mapped.remove(place) }
+            }
+        }
+        Some(mapped)
     }
 
     /// Each axis with a box's length along it.
@@ -85,12 +117,18 @@ impl Boxes {
     }
 
     pub fn map(&self, problem: &Problem, tensor: usize, place: Place) -> TensorMap {
-        let mut map =
-            TensorMap { place, rank: self.dimensions.len(), extents: [1; _], strides: [0; _], lengths: [1; _] };
-        for (dimension, (axis, length)) in self.lengths().enumerate() {
-            map.extents[dimension] = problem.axes[axis].extent as u64;
-            map.strides[dimension] = 2 * problem.axes[axis].strides[tensor] as u64;
-            map.lengths[dimension] = length as u32;
+        let (rank, ones) = (self.mapped.len(), [1; MOST_DIMENSIONS]);
+        let mut map = TensorMap { place, rank, extents: [1; _], strides: [0; _], lengths: ones, steps: ones };
+        for (dimension, &(at, jump)) in self.mapped.iter().enumerate() {
+            let (axis, length) = (usize::from(self.dimensions[usize::from(at)].0), self.dimensions[usize::from(at)].1);
+            let (extent, stride, step) = match jump.map(|number| &problem.jumps[usize::from(number)]) {
+                Some(jump) => {
+                    (jump.lookup.extent, jump.lookup.stride, if length > 1 { jump.spec.steps[axis] } else { 1 })
+                }
+                None => (problem.axes[axis].extent, problem.axes[axis].strides[tensor], 1),
+            };
+            (map.extents[dimension], map.strides[dimension]) = (extent as u64, 2 * stride as u64);
+            (map.lengths[dimension], map.steps[dimension]) = (u32::from(length) * step as u32, step as u32);
         }
         map
     }

@@ -2,9 +2,10 @@
 
 use super::{Spread, THREADS, widest};
 use crate::backend::gpu::kernel::{Builder, Expr, Unroll, Value, Variable};
-use crate::backend::gpu::registers::{Cursor, Walk};
+use crate::backend::gpu::registers::{Cursor, Walk, footprint};
 use crate::backend::gpu::{Launch, Limits};
 use crate::program::{Access, Step};
+use crate::types::Strides;
 
 /// With several parts, `step` stores to the workspace, where each part has its own result.
 pub(super) fn build(step: &Step, spread: &Spread, limits: &Limits) -> Launch {
@@ -26,7 +27,9 @@ fn body<'a>(b: &Builder, step: &'a Step, spread: &Spread, limits: &Limits) {
     let cursor = Cursor::new(b, &spread.tiling, false).at(&kept, item.min(last));
 
     let walk = |access: &'a Access| cursor.walk(b.tensor(access), b.index(0), &access.strides, widest(access));
-    let mut inputs: Vec<Walk<'_, '_>> = step.inputs.iter().map(|input| walk(&input.access)).collect();
+    let footprints: Vec<Strides> = (0..step.inputs.len()).map(|input| footprint(step, input)).collect();
+    let gathered = |(input, footprint)| cursor.walk_through_lookups(step, input, footprint, widest);
+    let mut inputs: Vec<Walk<'_, '_>> = footprints.iter().map(|it| &it[..]).enumerate().map(gathered).collect();
     inputs.iter_mut().zip(&step.inputs).for_each(|(walk, input)| walk.set_prologue(input, step.compute));
     let late: Vec<_> = step.epilogue.inputs.iter().map(|input| walk(&input.access)).collect();
     let output = match spread.parts {

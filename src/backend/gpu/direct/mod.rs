@@ -1,10 +1,11 @@
-//! The map and reduce families: threads work straight on device memory. They run any single step.
+//! The map, reduce and gather families: threads work straight on device memory. They run any single step but a scatter.
 //!
 //! Threads run along the axes that are contiguous in the largest tensor. Each holds a small tile in registers, which
 //! gives it vector accesses, reuse, and several loads in flight. A long reduction is shared among the threads of a
 //! block and then among blocks, whose parts a second pass merges in a fixed order.
 
 mod cost;
+pub(super) mod gather;
 mod kernel;
 mod search;
 
@@ -56,7 +57,11 @@ fn widest(access: &Access) -> usize {
 }
 
 pub(super) fn family(step: &Step) -> &'static str {
-    if step.kept == step.extents.len() { "map" } else { "reduce" }
+    match step.kept == step.extents.len() {
+        _ if !step.lookups.is_empty() => "gather",
+        true => "map",
+        false => "reduce",
+    }
 }
 
 /// The `count` best ways to run `step` by a schedule of multiply-adds, fastest first.
@@ -73,7 +78,8 @@ pub(super) fn candidates<'a>(
         workspace,
         build: Box::new(move || in_parts(step, spread.parts, limits, |step| kernel::build(step, &spread, limits))),
     };
-    search::best(step, schedule, limits, count).into_iter().map(candidate).collect()
+    let best = if step.lookups.is_empty() { search::best } else { gather::best };
+    best(step, schedule, limits, count).into_iter().map(candidate).collect()
 }
 
 /// The launch that `build` makes for `step`. With several parts it is given a step that stores to the workspace, and a

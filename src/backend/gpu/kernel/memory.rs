@@ -100,6 +100,25 @@ impl<'b> Memory<'b> {
         }
     }
 
+    /// Adds 1 to an element of a workgroup array of 32-bit integers, which other threads may do at the same time.
+    pub fn count(self, index: Expr<'b>) {
+        self.transfers(index, 1).for_each(|transfer| self.builder.push(Statement::Count(transfer)));
+    }
+
+    /// An element of integers, as an index.
+    pub fn get_index(self, index: impl IntoExpr<'b>) -> Expr<'b> {
+        self.get_index_if(self.builder.boolean(true), index)
+    }
+
+    /// The same where `guard` holds, else 0.
+    pub fn get_index_if(self, guard: Expr<'b>, index: impl IntoExpr<'b>) -> Expr<'b> {
+        self.load_if(guard, index, 1)[0].index().cast(self.builder.index_ty())
+    }
+
+    pub fn set_index(self, index: impl IntoExpr<'b>, value: Expr<'b>) {
+        self.set(index, Value::of_index(value));
+    }
+
     fn transfers(self, index: Expr<'b>, count: usize) -> impl Iterator<Item = Transfer> + 'b {
         debug_assert!(count.is_power_of_two());
         let each = count.min(16 / self.dtype.size());

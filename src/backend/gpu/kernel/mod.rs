@@ -22,7 +22,7 @@ pub(crate) use builder::{Builder, Unroll, Var};
 pub(crate) use expr::{Divisor, Expr, IntoExpr, reciprocal};
 #[cfg(feature = "cuda")]
 pub(crate) use function::Function;
-pub(crate) use lookup::Point;
+pub(crate) use lookup::{Numbering, Point};
 pub(crate) use matrix::Matrix;
 pub(crate) use memory::{Memory, Packet};
 pub(crate) use tree::{Array, Buffer, Id, Kernel, MatrixOp, Node, Op, Space, Statement, Submatrix, Transfer, Ty};

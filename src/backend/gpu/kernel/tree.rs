@@ -156,6 +156,8 @@ pub(crate) enum Statement {
     Assign(usize, Id),
     /// Stores lanes. With fewer than four bytes, the lane's higher bits are zero.
     Store(Transfer, SmallVec<[Id; 4]>),
+    /// Adds 1 to a word of workgroup memory, atomically.
+    Count(Transfer),
     If {
         condition: Id,
         then: Vec<Statement>,
@@ -296,6 +298,7 @@ impl Statement {
                 smallvec::smallvec![*id]
             }
             Statement::Store(transfer, lanes) => lanes.iter().copied().chain([transfer.index]).collect(),
+            Statement::Count(transfer) => smallvec::smallvec![transfer.index],
             Statement::Loop { start, end, step, .. } => smallvec::smallvec![*start, *end, *step],
             Statement::Matrix(op) => op.submatrix().map(|place| place.index).into_iter().collect(),
         }

@@ -243,6 +243,10 @@ impl Dialect for Cuda<'_> {
         }
     }
 
+    fn count(&mut self, transfer: &Transfer, index: &str) -> String {
+        format!("atomicAdd({}, 1u);", self.pointer(transfer, index).1)
+    }
+
     fn unroll(&self, factor: usize) -> Unrolling {
         Unrolling::Hint(format!("#pragma unroll {factor}"))
     }

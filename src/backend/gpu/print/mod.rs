@@ -35,6 +35,8 @@ trait Dialect {
 
     fn store(&mut self, transfer: &Transfer, index: &str, lanes: &[&str]) -> String;
 
+    fn count(&mut self, transfer: &Transfer, index: &str) -> String;
+
     fn unroll(&self, factor: usize) -> Unrolling;
 
     fn barrier(&self) -> &'static str;
@@ -153,6 +155,7 @@ impl Printer<'_> {
                     self.block(body, depth + 1);
                     "}".into()
                 }
+                Statement::Count(transfer) => self.dialect.count(transfer, &texts[transfer.index]),
                 Statement::Barrier => self.dialect.barrier().into(),
                 Statement::Matrix(op) => {
                     self.dialect.matrix(op, op.submatrix().map_or("", |place| &texts[place.index]))

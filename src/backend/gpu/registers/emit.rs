@@ -7,8 +7,8 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{Axes, Contiguous, Tiling};
 use crate::backend::gpu::kernel::{Builder, Expr, Memory, Value, Variable};
-use crate::program::{Input, Step};
-use crate::types::DType;
+use crate::program::{Access, Input, Lookup, Positions, Step};
+use crate::types::{DType, Strides};
 
 /// A thread loads an input all at once if it holds no more elements than this, so that the loads overlap.
 const EAGER: usize = 32;
@@ -36,10 +36,37 @@ pub(in crate::backend::gpu) struct Walk<'b, 'a> {
     run: Contiguous,
     /// The prologue that is still to be applied to loaded elements.
     prologue: Option<(&'a Input, DType)>,
+    jumps: Vec<Jump<'b, 'a>>,
 }
 
-/// The vectors of one tensor that are loaded, by the offset of their first element among those that a thread holds.
-type Loaded<'b> = FxHashMap<usize, Vec<Value<'b>>>;
+/// A lookup, as a thread follows it.
+struct Jump<'b, 'a> {
+    positions: Walk<'b, 'a>,
+    kind: Positions,
+    extent: Expr<'b>,
+    stride: Expr<'b>,
+}
+
+/// The strides of an input, with a large one for each axis along which its positions vary. So they tell which elements
+/// differ, and which are neighbours.
+pub(in crate::backend::gpu) fn footprint(step: &Step, input: usize) -> Strides {
+    const FAR: isize = 1 << 30;
+    let mut strides = step.inputs[input].access.strides.clone();
+    for lookup in step.lookups_of(input) {
+        let moving = strides.iter_mut().zip(&step.inputs[lookup.positions].access.strides).filter(|it| *it.1 != 0);
+        moving.for_each(|(stride, _)| *stride = stride.abs() | FAR);
+    }
+    strides
+}
+
+/// What a thread has loaded of one tensor.
+#[derive(Clone, Default)]
+struct Loaded<'b> {
+    /// By the offset of their first element among those that the thread holds, and by how far each window has slid.
+    vectors: FxHashMap<(usize, SmallVec<[isize; 3]>), Vec<Value<'b>>>,
+    /// By jump.
+    positions: Vec<Loaded<'b>>,
+}
 
 impl<'b, 'a> Walk<'b, 'a> {
     pub fn set_prologue(&mut self, input: &'a Input, compute: DType) {
@@ -61,7 +88,28 @@ impl<'b, 't> Cursor<'b, 't> {
             if constant { self.b.index(stride) } else { self.b.param(stride) }
         };
         let (steps, run) = (strides.iter().enumerate().map(step).collect(), self.tiling.run(strides, widest));
-        Walk { memory, base, strides, steps, run, prologue: None }
+        Walk { memory, base, strides, steps, run, prologue: None, jumps: Vec::new() }
+    }
+
+    /// An input of `step`, which has this [`footprint`]. `widest` gives the most elements in a vector of a tensor.
+    pub fn walk_through_lookups<'a>(
+        &self,
+        step: &'a Step,
+        input: usize,
+        footprint: &'a [isize],
+        widest: fn(&Access) -> usize,
+    ) -> Walk<'b, 'a> {
+        let (b, access) = (self.b, &step.inputs[input].access);
+        let plain = |access: &'a Access| self.walk(b.tensor(access), b.index(0), &access.strides, widest(access));
+        let jump = |lookup: &Lookup| Jump {
+            positions: plain(&step.inputs[lookup.positions].access),
+            kind: lookup.kind,
+            extent: b.param(lookup.extent),
+            stride: if lookup.stride == 1 { b.index(1) } else { b.param(lookup.stride) },
+        };
+        let bits = step.lookups_of(input).fold(widest(access), |bits, lookup| bits | lookup.stride.unsigned_abs());
+        let (walk, run) = (plain(access), self.tiling.run(footprint, 1 << bits.trailing_zeros()));
+        Walk { strides: footprint, run, jumps: step.lookups_of(input).map(jump).collect(), ..walk }
     }
 
     fn number(&self, value: usize) -> Expr<'b> {
@@ -144,10 +192,33 @@ impl<'b, 't> Cursor<'b, 't> {
     }
 
     fn get(&self, walk: &Walk<'b, '_>, loaded: &mut Loaded<'b>, point: &[usize]) -> Value<'b> {
-        let (key, place) = self.vector(walk, point);
+        let (mut still, mut slid) = (Axes::from_slice(point), SmallVec::new());
+        // Points whose windows overlap share their loads.
+        if walk.jumps.iter().all(|jump| matches!(jump.kind, Positions::Affine(_))) {
+            for jump in &walk.jumps {
+                let sliding = (0..point.len())
+                    .filter(|&axis| walk.steps[axis].constant() == Some(0) && jump.positions.strides[axis] != 0);
+                let within = |axis: usize| point[axis] % self.tiling.splits[axis].inner;
+                sliding.clone().for_each(|axis| still[axis] = point[axis] - within(axis));
+                slid.push(sliding.map(|axis| within(axis) as isize * jump.positions.strides[axis]).sum());
+            }
+        }
+        let (key, place) = self.vector(walk, &still);
         let prologue = |value| walk.prologue.map_or(value, |(input, compute)| self.b.prologue(input, compute, value));
-        let load = || walk.memory.load(self.index(walk, point, place), walk.run.width).into_iter().map(prologue);
-        loaded.entry(key).or_insert_with(|| load().collect())[place]
+        loaded.positions.resize(walk.jumps.len(), Loaded::default());
+        let load = || {
+            let (mut exists, mut index) = (self.b.boolean(true), self.index(walk, point, place));
+            for (jump, loaded) in walk.jumps.iter().zip(&mut loaded.positions) {
+                let position = match jump.kind {
+                    Positions::Affine(first) => self.index(&jump.positions, point, 0) + first,
+                    _ => self.get(&jump.positions, loaded, point).index(),
+                };
+                let (inside, position) = self.b.within(position, jump.extent);
+                (exists, index) = (exists & inside, index + position * jump.stride);
+            }
+            walk.memory.load_if(exists, index, walk.run.width).into_iter().map(prologue).collect()
+        };
+        loaded.vectors.entry((key, slid)).or_insert_with(load)[place]
     }
 
     /// A variable for each kept point, holding the reducer's identity.

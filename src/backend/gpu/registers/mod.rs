@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::schedule::Schedule;
 pub(super) use super::schedule::{Digit, Digits};
-pub(super) use emit::{Cursor, Walk};
+pub(super) use emit::{Cursor, Walk, footprint};
 
 pub(super) type Axes = SmallVec<[usize; 8]>;
 

@@ -7,8 +7,6 @@ mod softmax;
 mod sort;
 mod team;
 
-pub(super) use self::search::index_dtype;
-pub(super) use self::team::offset;
 use super::{Candidate, Limits};
 use crate::program::{Group, Step};
 

@@ -7,8 +7,9 @@ DEVICE void run(const Arguments& p, Mainloop& mainloop) {
         for (int at = threadIdx.x * 16; at < RING_END; at += THREADS * 16) *(uint4*)(shared + at) = uint4{};
         __syncthreads();
     }
+    if (scheduler::PICKS) await_previous();
     mainloop.cursor.begin(p);
-    await_previous();
+    if (!scheduler::PICKS) await_previous();
     if (!scheduler::has_work(p.scheduler)) return;
     mainloop.start(p);
     epilogue::Epilogue epilogue;

@@ -34,6 +34,7 @@ impl Loader {
         arguments.pointer(format!("const {}", input.access.dtype), "origin", input.access.place);
         arguments.strides("strides", &input.access.strides, wide);
         prologue.iter().for_each(|prologue| arguments.scalars(prologue));
+        super::jumps::declare(problem, tensor, wide, arguments);
         let ends_early = |axis: usize| !problem.axes[axis].extent.is_multiple_of(tiling.operands[tensor].vector);
         Loader {
             conjugate: input.conjugate && prologue.is_none(),
@@ -143,7 +144,14 @@ impl Writer<'_> {
         for (boxes, number) in boxes.iter().flat_map(|boxes| (0..boxes.count(tile)).map(move |number| (boxes, number)))
         {
             let place: usize = boxes.corner(tile, number).map(|(axis, at)| at * spec.axis_stride(tensor, axis)).sum();
-            let corner = list(boxes.corner(tile, number).map(|(axis, at)| format!("at.start[{axis}] + {at}")));
+            let within: Vec<(usize, usize)> = boxes.corner(tile, number).collect();
+            let corner =
+                list(boxes.mapped.iter().map(|&(dimension, jump)| match (jump, within[usize::from(dimension)]) {
+                    (Some(jump), _) => {
+                        self.position(jump.into(), within.iter().map(|&(axis, at)| (axis, at.to_string())))
+                    }
+                    (None, (axis, at)) => format!("at.start[{axis}] + {at}"),
+                }));
             emit!(self, "    copy_box({}, map, barrier, {corner});", self.address(&place.to_string()));
         }
         emit!(self, "}}");

@@ -4,6 +4,7 @@
 //! address arithmetic, and appends those of the `.cuh` files beside it that the choices call for.
 
 mod epilogue;
+mod jumps;
 mod loader;
 mod mainloop;
 mod mma;
@@ -16,6 +17,7 @@ use smallvec::SmallVec;
 use super::arguments::{Arguments, Layout};
 use super::atom::Atom;
 use super::bf16x3::Gate;
+use super::jump::JumpSpec;
 use super::problem::{A, B, C, Order, Problem};
 use super::thread_map::ThreadMap;
 use super::tiling::{G, K, M, N, ROLES, Tiling};
@@ -61,7 +63,12 @@ impl Instance<'_> {
             let covered = |axis: usize| self.step.extents[axis] + 2 * self.tiling.tile[axis] - 2;
             access.strides.iter().enumerate().map(|(axis, stride)| covered(axis) as f64 * stride.abs() as f64).sum()
         };
-        self.accesses().any(|access| reach(access) >= f64::from(i32::MAX))
+        let jumps = self.problem.jumps.iter();
+        let jumped: f64 = jumps
+            .map(|it| (it.lookup.extent as f64 + f64::from(it.spec.first).abs()) * it.lookup.stride.abs() as f64)
+            .sum();
+        let positions = self.problem.jumps.iter().map(|jump| &jump.positions);
+        self.accesses().chain(positions).any(|access| reach(access) + jumped >= f64::from(i32::MAX))
             || (self.split_k > 1 && self.step.outputs().saturating_mul(self.split_k) >= 1 << 30)
     }
 }
@@ -104,6 +111,7 @@ pub(crate) struct Spec {
     atom: &'static Atom,
     pub(super) scheduler: Scheduler,
     pub(super) loaders: [Loader; 2],
+    pub(super) jumps: Vec<JumpSpec>,
     pub(super) epilogue: Epilogue,
     layout: Layout,
 }
@@ -139,6 +147,7 @@ impl Spec {
             atom,
             scheduler: Scheduler::new(instance, &mut arguments),
             loaders: [A, B].map(|tensor| Loader::new(instance, tensor, wide, &mut arguments)),
+            jumps: problem.jumps.iter().map(|jump| jump.spec.clone()).collect(),
             epilogue: Epilogue::new(instance, wide, &mut arguments),
             layout: arguments.layout,
         };
@@ -224,7 +233,7 @@ impl Writer<'_> {
         self.constants([("SIZE_G", G), ("SIZE_M", M), ("SIZE_N", N)].map(|(name, role)| (name, tiling.sizes[role])));
         self.constants([("WARPS_G", G), ("WARPS_M", M), ("WARPS_N", N)].map(|(name, role)| (name, tiling.warps[role])));
         self.constants([("EACH_G", G), ("EACH_M", M), ("EACH_N", N)].map(|(name, role)| (name, tiling.each[role])));
-        self.constants([("DEPTH", tiling.padded(K))]);
+        self.constants([("DEPTH", tiling.padded(K)), ("JUMPS", spec.jumps.len())]);
         self.text += include_str!("tile.cuh");
     }
 

@@ -11,6 +11,8 @@ struct Steps { unsigned next, end; };
 // Finds the corner of an item's tile, and returns the item's steps.
 DEVICE Steps locate(const Arguments& p, unsigned item, Corner& tile) {
     unsigned part = locate_tile(p, item, tile), first = ONE_STEP ? 0 : part * p.scheduler.steps_each;
+    // A tile that picks no matrix has only zeros to add.
+    if (picks_nothing(tile)) return Steps{first, first + 1};
     return Steps{first, ONE_STEP ? 1 : min(first + p.scheduler.steps_each, p.scheduler.steps)};
 }
 

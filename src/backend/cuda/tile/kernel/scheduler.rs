@@ -66,6 +66,7 @@ impl Writer<'_> {
         self.flags([("ONE_STEP", !scheduler.loops.iter().any(is_summed))]);
         emit!(self, "DEVICE bool has_work(const SchedulerArguments& p) {{ return {has_work}; }}");
 
+        self.picks();
         emit!(self, "DEVICE unsigned locate_tile(const Arguments& p, unsigned number, Corner& at) {{");
         emit!(self, "    FOR(tensor, TENSORS) at.offset[tensor] = 0;");
         emit!(self, "    FOR(axis, AXES) at.start[axis] = 0, at.left[axis] = p.scheduler.extents[axis];");
@@ -73,6 +74,7 @@ impl Writer<'_> {
             emit!(self, "    number = rasterize(p.scheduler, number);");
         }
         self.move_corner(scheduler.loops.iter().copied().filter(|axis| !is_summed(axis)).collect(), scheduler.split_k);
+        self.jump_corner();
         if scheduler.split_k {
             emit!(self, "    at.offset[RESULT] += number * (Index)p.scheduler.part_stride;");
         }

@@ -15,4 +15,6 @@ struct Corner {
     Index offset[TENSORS];
     // Its coordinate along each axis, and the elements that the axis has from there on.
     int start[AXES], left[AXES];
+    // For each jump whose positions are listed, the tile's; -1 if that is outside its axis.
+    int picked[JUMPS > 0 ? JUMPS : 1];
 };

@@ -134,9 +134,11 @@ impl Writer<'_> {
             let realigned = usize::from(self.spec.tiling.is_realigned(tensor));
             let ragged = legs().skip(realigned).filter(|(leg, _)| self.spec.axes[leg.axis].ragged);
             let moves = legs().zip(map.pass(number.saturating_sub(1))).filter(|((_, at), before)| at != before);
+            let within = legs().map(|(leg, at)| (leg.axis, format!("(x{} + {at})", leg.axis)));
+            let bounds = self.bounds(tensor, within.collect());
             Pass {
                 in_box: all(cut.map(|(leg, at)| format!("x{} < {}", leg.axis, leg.length - at))),
-                inside: all(ragged.map(|(leg, at)| format!("{at} < at.left[{0}] - x{0}", leg.axis))),
+                inside: all(ragged.map(|(leg, at)| format!("{at} < at.left[{0}] - x{0}", leg.axis)).chain(bounds)),
                 place: format!("place + {}", legs().map(|(leg, at)| at * strides[leg.axis]).sum::<usize>()),
                 advance: sum(moves.map(|((leg, at), before)| {
                     format!("{} * {}", at as isize - before as isize, self.stride(tensor, leg.axis))

@@ -16,7 +16,7 @@ use crate::backend::cuda::tests::{codes, random_product};
 /// Any choice that fits the card, perhaps with a split sum.
 pub(crate) fn random_choice(step: &Step, math: Math, hardware: &Hardware, rng: &mut Rng) -> Choice {
     // The last axis of a product of planes is no part of its sum.
-    let mut sum = step.clone();
+    let mut sum = strided(step).unwrap().into_owned();
     if math == Math::Bf16x3 {
         sum.extents.pop();
         sum.accesses_mut().for_each(|access| _ = access.strides.pop());

@@ -187,6 +187,10 @@ impl Dialect for Wgsl<'_> {
         self.storage.store(transfer, index, lanes)
     }
 
+    fn count(&mut self, transfer: &Transfer, index: &str) -> String {
+        self.storage.count(transfer, index)
+    }
+
     fn unroll(&self, _: usize) -> Unrolling {
         if self.unrolls { Unrolling::WrittenOut } else { Unrolling::Hint(String::new()) }
     }

@@ -10,7 +10,7 @@ use crate::backend::gpu::kernel::{Kernel, MatrixOp, Node, Space, Statement, Subm
 enum Entry {
     /// A lane or a vector of this many bytes: the narrowest access, since writing part of a vector may write it all.
     Plain(usize),
-    /// A word in device memory whose parts belong to different threads.
+    /// A word in device memory whose parts belong to different threads, or a counter in workgroup memory.
     Atomic,
     /// A word in workgroup memory that holds one narrow element.
     Spread,
@@ -47,6 +47,7 @@ impl<'a> Storage<'a> {
                     Space::Workgroup(_) if transfer.bytes < 4 => (transfer, Entry::Spread),
                     _ => (transfer, Entry::Plain(transfer.bytes)),
                 },
+                Statement::Count(transfer) => (transfer, Entry::Atomic),
                 Statement::Let(id) => match &kernel.nodes[*id].1 {
                     Node::Load(transfer, _) => (transfer, Entry::Plain(transfer.bytes.max(4))),
                     _ => return,
@@ -143,6 +144,10 @@ impl<'a> Storage<'a> {
             Entry::Halves(_) => format!("{place} = bitcast<vec2<f16>>({})[{}];\n", lanes[at / 2], at % 2),
         };
         self.places(transfer, index).iter().enumerate().map(statement).collect()
+    }
+
+    pub fn count(&self, transfer: &Transfer, index: &str) -> String {
+        format!("atomicAdd(&{}, 1u);", self.places(transfer, index)[0])
     }
 
     /// The pointer and the stride that a matrix is loaded or stored with. Both count entries.
