@@ -6,7 +6,7 @@ template <int RUNS> DEVICE void pin(float (&sums)[RUNS][4]) {
 
 // Where a block has its multiprocessor to itself, its two warpgroups take turns at their elements. Otherwise they would
 // work on them at the same time, and leave the tensor cores idle.
-constexpr bool TAKE_TURNS = THREADS == 256 && BLOCKS == 1;
+constexpr bool TAKE_TURNS = READERS == 256 && BLOCKS == 1;
 
 DEVICE void await_turn(int group) {
     if (TAKE_TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory");
@@ -20,30 +20,29 @@ DEVICE void pass_turn(int group, bool is_wanted) {
 // Starts the products of one score. `row` is the first of the warpgroup within the block, and `previous` the slot that the
 // products before may still be reading.
 template <int SCORE>
-DEVICE void start_score(Tile& sums, Slot& previous, Ring& ring, const Arguments& p, const Maps& maps, const Work& work, int row) {
+DEVICE void start_score(Tile& sums, Slot& previous, Slot& ring, const Arguments& p, int row) {
     typedef typename Score<SCORE>::A A;
     typedef typename Score<SCORE>::B B;
     int chunk = 0;
 #pragma unroll 1
     do {
-        Slot slot = ring.take();
+        Slot slot = take(ring);
         int a = IS_RESIDENT ? Score<SCORE>::AT : slot.start() + B::BYTES, b = slot.start();
         begin_products();
         FOR(k, A::TERMS / 16)
             score_atom<!A::K_MINOR, !B::K_MINOR>(sums, descriptor<A>(a, row, 16 * k), descriptor<B>(b, 0, 16 * k), k + chunk > 0);
         commit_products();
-        ring.fetch_next(p, maps, work);
         await_products<1>();
-        if (SCORE + chunk > 0) Ring::release(previous);
+        if (SCORE + chunk > 0) release(previous);
         previous = slot;
     } while (++chunk < chunks(p, SCORE));
 }
 
-DEVICE void make_scores(Tile (&scores)[SCORES], Ring& ring, const Arguments& p, const Maps& maps, const Work& work, int row) {
+DEVICE void make_scores(Tile (&scores)[SCORES], Slot& ring, const Arguments& p, int row) {
     Slot previous;
-    EACH_SCORE(start_score<SCORE>(scores[SCORE], previous, ring, p, maps, work, row);)
+    EACH_SCORE(start_score<SCORE>(scores[SCORE], previous, ring, p, row);)
     await_products<0>();
-    Ring::release(previous);
+    release(previous);
 }
 
 // Puts the elements in the place of the first score. `row` and `column` are the thread's first.
@@ -66,33 +65,30 @@ DEVICE void round_weights(unsigned (&rounded)[COLUMNS / 4], const Tile& weights)
     }
 }
 
-DEVICE void add_values(Rows& rows, const unsigned* rounded, Ring& ring, const Arguments& p, const Maps& maps, const Work& work) {
-    Slot slot = ring.take();
+DEVICE void add_values(Rows& rows, const unsigned* rounded, Slot& ring) {
+    Slot slot = take(ring);
     pin(rows.sums);
     begin_products();
     FOR(k, COLUMNS / 16) value_atom<!Values::K_MINOR>(rows.sums, rounded + 4 * k, descriptor<Values>(slot.start(), 0, 16 * k));
     commit_products();
-    ring.fetch_next(p, maps, work);
     await_products<0>();
     pin(rows.sums);
-    Ring::release(slot);
+    release(slot);
 }
 
-DEVICE void sweep(const Arguments& p, const Maps& maps) {
-    const Work work(p);
-    // A shuffle tells the compiler that the warpgroup is the same for the whole warp.
-    const int group = __shfl_sync(0xffffffff, threadIdx.x / 128, 0), top = work.row + 64 * group;
+DEVICE void read_ring(const Arguments& p, const Work& work, int group) {
+    const int top = work.row + 64 * group;
     const int row = work.row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
     // Between these columns the band holds all the rows of the warpgroup.
     const int bottom = min(top + 64, p.rows) - 1, inside_first = extreme<true>(p.lower, top, bottom);
     const int inside_end = min(extreme<false>(p.upper, top, bottom) + 1, p.columns);
 
-    Ring ring;
-    ring.start(p, maps, work);
+    Slot ring;
     Extras extras;
     EACH_EXTRA(extra.start(plane, work.entry, row, p.rows - 1);)
     Rows rows;
     Tile scores[SCORES] = {};
+    if (IS_RESIDENT) await_phase(RESIDENT, 0);
     pass_turn(group, group == 1 && work.first < work.end);
 #pragma unroll 1
     for (int column = work.first; column < work.end; column += COLUMNS) {
@@ -100,7 +96,7 @@ DEVICE void sweep(const Arguments& p, const Maps& maps) {
         else { EACH_EXTRA(extra.fetch<false>(plane, column + pair, p.columns - 1);) }
         // The first product replaces the scores, so their old values need no registers until then.
         FOR(score, SCORES) FOR(n, COLUMNS / 8) FOR(i, 4) asm volatile("" : "=f"(scores[score][n][i]));
-        make_scores(scores, ring, p, maps, work, 64 * group);
+        make_scores(scores, ring, p, 64 * group);
         await_turn(group);
         FOR(score, SCORES) pin(scores[score]);
         if (column >= inside_first && column + COLUMNS <= inside_end) make_elements<true>(scores, extras, p, row, column + pair);
@@ -111,7 +107,24 @@ DEVICE void sweep(const Arguments& p, const Maps& maps) {
         if constexpr (HAS_VALUES) round_weights(rounded, scores[0]);
         else FOR(h, 2) pin(rows.first[h]), pin(rows.second[h]);
         pass_turn(group, group == 0 || column + COLUMNS < work.end);
-        if constexpr (HAS_VALUES) add_values(rows, rounded, ring, p, maps, work);
+        if constexpr (HAS_VALUES) add_values(rows, rounded, ring);
     }
     if constexpr (KIND != STORED) rows.store(p, work, row, work.place + pair);
+}
+
+DEVICE void sweep(const Arguments& p, const Maps& maps) {
+    make_barriers();
+    // A shuffle tells the compiler that the warpgroup is the same for the whole warp.
+    const int group = __shfl_sync(0xffffffff, threadIdx.x / 128, 0);
+    const Work work(p);
+    await_previous();
+    // The warpgroup that copies gives its registers to the others, unless they all have the most already.
+    constexpr bool LENDS = THREADS * BLOCKS > 256;
+    if (group == READERS / 128) {
+        if (LENDS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COPYING_REGISTERS));
+        if (threadIdx.x == READERS) fill_ring(p, maps, work);
+    } else {
+        if (LENDS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(READING_REGISTERS));
+        read_ring(p, work, group);
+    }
 }

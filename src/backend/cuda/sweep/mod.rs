@@ -1,6 +1,6 @@
 //! Sweeps of 16-bit factors on Hopper's tensor cores, in the manner of FlashAttention.
 //!
-//! A warpgroup has 64 rows. TMA brings the tiles of each score's factors and of the values through a ring of slots in shared
+//! A warpgroup has 64 rows. One more has TMA bring the tiles of the factors and the values through a ring of slots in shared
 //! memory, `wgmma` makes the scores in registers, and the elements go from there to the second product. `source` writes
 //! what depends on the step, and the `.cuh` files hold the rest.
 
@@ -39,7 +39,9 @@ const FEWEST_SLOTS: usize = 3;
 const ENOUGH_SLOTS: usize = 4;
 const MOST_SLOTS: usize = 8;
 /// The registers of a thread beside its tiles, by the compiler's reports.
-const SPARE_REGISTERS: usize = 36;
+const SPARE_REGISTERS: usize = 26;
+/// Those of a thread in the warpgroup that starts the copies, which are the fewest that one can have.
+const COPYING_REGISTERS: usize = 24;
 /// The bytes at the end of shared memory that hold the barriers, and those that the driver keeps for each block.
 const BARRIER_BYTES: usize = 256;
 const RESERVED_BYTES: usize = 1024;
@@ -244,12 +246,18 @@ impl Tiling {
         };
         let second = if swept.sweep.has_values { width / 2 + columns / 8 } else { 0 };
         let registers = swept.depths().len() * columns / 2 + second + swept.extras().iter().map(extra).sum::<usize>();
-        let most = (timing::REGISTERS / (resident_blocks * tiling.threads())).min(u8::MAX.into());
-        (tiling.slots >= slots && registers + SPARE_REGISTERS <= most).then_some(tiling)
+        (tiling.slots >= slots && registers + SPARE_REGISTERS <= tiling.registers()).then_some(tiling)
     }
 
     fn threads(&self) -> usize {
-        self.grid.tile[0] / GROUP_ROWS * GROUP_THREADS
+        (self.grid.tile[0] / GROUP_ROWS + 1) * GROUP_THREADS
+    }
+
+    /// The registers of a thread that has rows. They come in eights.
+    fn registers(&self) -> usize {
+        let each = timing::REGISTERS / (self.resident_blocks * self.threads()) / 8 * 8;
+        let left = each * self.threads() - COPYING_REGISTERS * GROUP_THREADS;
+        (left / (self.threads() - GROUP_THREADS) / 8 * 8).min(u8::MAX.into())
     }
 
     /// The bytes of the first factors of so many scores, if they stay in shared memory.

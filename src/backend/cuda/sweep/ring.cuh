@@ -3,8 +3,8 @@
 // For each tile of columns the ring brings one slot for each chunk of each score's depth, and then one with the values.
 
 constexpr int BARRIERS = RING + SLOTS * SLOT_BYTES, OPERAND_MAPS = 2 * SCORES + HAS_VALUES;
-// The other slots let a warpgroup run ahead of the other, so that one multiplies while the other works on its elements.
-constexpr int LOOKAHEAD = SLOTS - (SLOTS >= 6 ? 3 : 2);
+// The last warpgroup of a block only starts the copies.
+constexpr int READERS = THREADS - 128;
 
 struct Maps { const TensorMap* at[OPERAND_MAPS]; };
 
@@ -47,66 +47,60 @@ struct Slot {
     }
 };
 
-struct Ring {
-    // The barrier at which the factors that stay in shared memory arrive.
-    static constexpr int RESIDENT = BARRIERS + SLOTS * 16;
-    Slot writing, reading;
-    // What the next slot gets: the operand is a score, or SCORES for the values.
-    int column, operand = 0, chunk = 0;
+// The barrier at which the factors that stay in shared memory arrive.
+constexpr int RESIDENT = BARRIERS + SLOTS * 16;
 
-    METHOD void fetch_next(const Arguments& p, const Maps& maps, const Work& work) {
-        if (threadIdx.x == 0 && column < work.end) {
-            int to = writing.start(), full = writing.full(), count = 1;
-            await_phase(writing.empty(), writing.parity ^ 1);
-            EACH_SCORE(if (operand == SCORE) {
-                typedef Score<SCORE>::A A;
-                typedef Score<SCORE>::B B;
-                arrive_expecting(full, B::BYTES + (IS_RESIDENT ? 0 : A::BYTES));
-                B::fetch(to, maps.at[2 * SCORE + 1], full, work.entry, column, chunk * PANEL);
-                if (!IS_RESIDENT) A::fetch(to + B::BYTES, maps.at[2 * SCORE], full, work.entry, work.row, chunk * PANEL);
-                count = chunks(p, SCORE);
-            })
-            if (HAS_VALUES && operand == SCORES) {
-                arrive_expecting(full, Values::BYTES);
-                Values::fetch(to, maps.at[OPERAND_MAPS - 1], full, work.entry, work.place, column);
-            }
-            writing.advance();
-            if (IS_RESIDENT || ++chunk == count) chunk = 0, operand++;
-            if (operand == SCORES + HAS_VALUES) operand = 0, column += COLUMNS;
-        }
-        __syncwarp();
-    }
-
-    // Fills the ring. It returns when the factors that stay have arrived.
-    METHOD void start(const Arguments& p, const Maps& maps, const Work& work) {
-        // This is a real loop: where the calls are only predicated, racecheck takes every thread to make them.
+DEVICE void make_barriers() {
+    // This is a real loop: where the calls are only predicated, racecheck takes every thread to make them.
 #pragma unroll 1
-        for (int at = opaque(threadIdx.x == 0 ? 0 : SLOTS + 1); at <= SLOTS; at++)
-            make_barrier(opaque(Slot{at}.full()), 1), make_barrier(opaque(Slot{at}.empty()), THREADS / 32);
-        fence_async_proxy();
-        __syncthreads();
-        await_previous();
-        if (IS_RESIDENT && threadIdx.x == 0) {
-            arrive_expecting(RESIDENT, RING);
-            EACH_SCORE(Score<SCORE>::A::fetch(Score<SCORE>::AT, maps.at[2 * SCORE], RESIDENT, work.entry, work.row, 0);)
-        }
-        column = work.first;
+    for (int at = opaque(threadIdx.x == 0 ? 0 : SLOTS + 1); at <= SLOTS; at++)
+        make_barrier(opaque(Slot{at}.full()), 1), make_barrier(opaque(Slot{at}.empty()), READERS / 32);
+    fence_async_proxy();
+    __syncthreads();
+}
+
+// Waits until the next slot has been read, and readies it for so many bytes.
+DEVICE Slot claim(Slot& next, int bytes) {
+    Slot slot = next;
+    await_phase(slot.empty(), slot.parity ^ 1);
+    arrive_expecting(slot.full(), bytes);
+    next.advance();
+    return slot;
+}
+
+// All the copies of a block, which one thread starts.
+DEVICE void fill_ring(const Arguments& p, const Maps& maps, const Work& work) {
+    if (IS_RESIDENT) {
+        arrive_expecting(RESIDENT, RING);
+        EACH_SCORE(Score<SCORE>::A::fetch(Score<SCORE>::AT, maps.at[2 * SCORE], RESIDENT, work.entry, work.row, 0);)
+    }
+    Slot next;
 #pragma unroll 1
-        for (int slot = 0; slot < LOOKAHEAD; slot++) fetch_next(p, maps, work);
-        if (IS_RESIDENT) await_phase(RESIDENT, 0);
+    for (int column = work.first; column < work.end; column += COLUMNS) {
+        EACH_SCORE(_Pragma("unroll 1") for (int term = 0; term < chunks(p, SCORE) * PANEL; term += PANEL) {
+            typedef Score<SCORE>::A A;
+            typedef Score<SCORE>::B B;
+            Slot slot = claim(next, B::BYTES + (IS_RESIDENT ? 0 : A::BYTES));
+            B::fetch(slot.start(), maps.at[2 * SCORE + 1], slot.full(), work.entry, column, term);
+            if (!IS_RESIDENT) A::fetch(slot.start() + B::BYTES, maps.at[2 * SCORE], slot.full(), work.entry, work.row, term);
+        })
+        if (HAS_VALUES) {
+            Slot slot = claim(next, Values::BYTES);
+            Values::fetch(slot.start(), maps.at[OPERAND_MAPS - 1], slot.full(), work.entry, work.place, column);
+        }
     }
+}
 
-    // Waits for the next slot.
-    METHOD Slot take() {
-        Slot slot = reading;
-        await_phase(slot.full(), slot.parity);
-        reading.advance();
-        return slot;
-    }
+// Waits for the copies to the next slot.
+DEVICE Slot take(Slot& next) {
+    Slot slot = next;
+    await_phase(slot.full(), slot.parity);
+    next.advance();
+    return slot;
+}
 
-    // Tells the thread that copies that this warp has read the slot.
-    DEVICE void release(const Slot& slot) {
-        __syncwarp();
-        if (threadIdx.x % 32 == 0) arrive(slot.empty());
-    }
-};
+// Tells the thread that copies that this warp has read the slot.
+DEVICE void release(const Slot& slot) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive(slot.empty());
+}

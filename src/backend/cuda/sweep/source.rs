@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{BATCH_AXES, Operand, Tiling, has_pairs, loads_pairs, operands};
+use super::{BATCH_AXES, COPYING_REGISTERS, Operand, Tiling, has_pairs, loads_pairs, operands};
 use crate::backend::cuda::operation::{Argument, Code, KernelLaunch};
 use crate::backend::gpu::kernel::Function;
 use crate::backend::gpu::{Parameter, print};
@@ -84,6 +84,8 @@ impl Writer {
         let constants = [
             ("THREADS", tiling.threads()),
             ("BLOCKS", tiling.resident_blocks),
+            ("READING_REGISTERS", tiling.registers()),
+            ("COPYING_REGISTERS", COPYING_REGISTERS),
             ("ROWS", rows),
             ("COLUMNS", columns),
             ("WIDTH", width.max(8)),
