@@ -101,14 +101,10 @@ impl Kernels {
         if let Some(toolchain) = self.toolchain.get() {
             return Ok(toolchain);
         }
-        let compiler = Compiler::load(context.version / 1000)?;
+        let compiler = Compiler::load_for(context.hardware.arch, context.version / 1000)?;
         background::guard_exit();
-        let (arch, (major, minor)) = (context.hardware.arch, compiler.version);
-        let target = compiler.target(arch).filter(|_| major as u32 <= context.version / 1000).ok_or_else(|| {
-            let reason =
-                format!("NVRTC {major}.{minor} cannot compile for sm_{arch} under CUDA {}", context.version / 1000);
-            driver::unavailable(reason, "Install NVRTC 12, which serves older cards and drivers")
-        })?;
+        let (major, minor) = compiler.version;
+        let target = compiler.target(context.hardware.arch).unwrap_or_default();
         let stamp = format!("{}, driver {}, NVRTC {major}.{minor}", context.product, context.version);
         Ok(self.toolchain.get_or_init(|| Toolchain { compiler, target, stamp }))
     }

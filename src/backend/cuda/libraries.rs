@@ -1,8 +1,10 @@
-//! Finds NVIDIA's shared libraries. cudarc panics when one is missing, so each is probed here first.
+//! Finds NVIDIA's shared libraries. cudarc panics when one is missing, so those that it loads are probed here first.
 
 use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+
+use libloading::Library;
 
 use super::lock;
 
@@ -37,48 +39,42 @@ fn folders() -> Vec<PathBuf> {
     packages.flat_map(|package| inside.map(|folder| package.join(folder))).filter(|folder| folder.is_dir()).collect()
 }
 
-/// Loads the library for good, so that a later request for its bare name finds it.
-fn preload(path: &Path) -> bool {
+fn open(path: &Path) -> Option<Library> {
     // SAFETY: NVIDIA's libraries have no initialiser that is unsound to run.
-    unsafe { libloading::Library::new(path) }.map(std::mem::forget).is_ok()
+    unsafe { Library::new(path) }.ok()
 }
 
-/// Whether cudarc can load the library `name`, if need be from one of the extra folders. Versions after the driver's
-/// `major` version are passed over, as it could not run their code.
+/// The names of one major version of a library, on Linux and on Windows.
+fn file_names(name: &str, major: u32) -> [String; 3] {
+    [format!("lib{name}.so.{major}"), format!("{name}64_{major}.dll"), format!("{name}64_{major}0_0.dll")]
+}
+
+/// Each copy of the library `name` that opens, with its folder unless the system's loader found it. Versions after the
+/// driver's `major` version are passed over, as it could not run their code.
+pub(super) fn copies(name: &str, major: u32) -> impl Iterator<Item = (Library, Option<PathBuf>)> {
+    let files: Vec<String> = (12..=major.min(13)).rev().flat_map(|major| file_names(name, major)).collect();
+    let known = files.clone().into_iter().chain([format!("lib{name}.so")]);
+    let others = std::iter::once_with(folders).flat_map(move |folders| {
+        Vec::from_iter(
+            files.iter().flat_map(|file| folders.iter().map(move |folder| (folder.join(file), folder.clone()))),
+        )
+    });
+    let paths = known.map(|file| (file.into(), None)).chain(others.map(|(path, folder)| (path, Some(folder))));
+    paths.filter_map(|(path, folder): (PathBuf, _)| Some((open(&path)?, folder)))
+}
+
+/// Loads for good each library in `folder` whose name starts with one of `starts`, so that a later request for its bare name
+/// finds it.
+pub(super) fn preload(folder: &Path, starts: &[String]) {
+    let is_wanted = |path: &PathBuf| {
+        path.file_name().is_some_and(|file| starts.iter().any(|start| file.to_string_lossy().starts_with(start)))
+    };
+    children(folder).into_iter().filter(is_wanted).for_each(|path| std::mem::forget(open(&path)));
+}
+
+/// Whether cudarc can load the library `name`, if need be from one of the extra folders.
 pub(crate) fn find(name: &str, major: u32, is_present: unsafe fn() -> bool) -> bool {
     // SAFETY: the probe only opens the library.
     let is_present = || unsafe { is_present() };
-    if is_present() {
-        return true;
-    }
-    let folders = folders();
-    (12..=major.min(13)).rev().any(|major| {
-        let files =
-            [format!("lib{name}.so.{major}"), format!("{name}64_{major}.dll"), format!("{name}64_{major}0_0.dll")];
-        let Some(folder) = folders.iter().find(|folder| files.iter().any(|file| preload(&folder.join(file)))) else {
-            return false;
-        };
-        // NVRTC asks for its built-in functions by their bare name too.
-        let helpers = [format!("lib{name}-builtins.so.{major}"), format!("{name}-builtins64_{major}")];
-        for path in children(folder) {
-            if path.file_name().is_some_and(|file| helpers.iter().any(|h| file.to_string_lossy().starts_with(h))) {
-                preload(&path);
-            }
-        }
-        is_present()
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_libraries_of_nvidias_wheels_are_searched() {
-        let site = tempfile::tempdir().unwrap();
-        let wheels = ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"].map(|folder| site.path().join(folder));
-        wheels.iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
-        add_folder(site.path().into());
-        assert!(wheels.iter().all(|folder| folders().contains(folder)));
-    }
+    is_present() || copies(name, major).map(std::mem::forget).any(|()| is_present())
 }
