@@ -67,7 +67,7 @@ pub(crate) struct Context {
     retired: Mutex<Vec<Handle<sys::CUmod_st>>>,
 }
 
-/// While it lives, the context is current on this thread. The caller's own is put back afterwards.
+/// While it lives, the context is current on this thread. The caller's own, or none, is put back afterwards.
 pub(crate) struct Entered {
     previous: Option<sys::CUcontext>,
     thread: PhantomData<*const ()>,
@@ -76,7 +76,7 @@ pub(crate) struct Entered {
 impl Drop for Entered {
     fn drop(&mut self) {
         if let Some(previous) = self.previous {
-            // SAFETY: it was current on this thread before.
+            // SAFETY: it was current on this thread before, or is null.
             unsafe { sys::cuCtxSetCurrent(previous) };
         }
     }
@@ -177,7 +177,7 @@ impl Context {
                 sys::cuCtxSetCurrent(self.handle.0);
             }
         }
-        Entered { previous: (current != self.handle.0 && !current.is_null()).then_some(current), thread: PhantomData }
+        Entered { previous: (current != self.handle.0).then_some(current), thread: PhantomData }
     }
 
     /// To be held for as long as a stream is captured.

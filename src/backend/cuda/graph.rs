@@ -67,7 +67,7 @@ struct Entry {
 pub(crate) struct Graphs(Option<Mutex<[Entry; CAPACITY]>>);
 
 pub(crate) fn is_capturing(queue: &Queue) -> bool {
-    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let (_entered, mut status) = (queue.card.context.enter(), CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
     // SAFETY: the stream is alive.
     let asked = unsafe { sys::cuStreamIsCapturing(queue.stream(), &mut status) };
     asked.result().is_err() || status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE

@@ -343,6 +343,23 @@ fn a_zero_alpha_does_not_hide_a_nan() {
 }
 
 #[test]
+fn a_thread_that_had_no_context_has_none_after_a_call() {
+    let card = match Card::get(0) {
+        Ok(card) => card,
+        Err(error) => return skip("cuda", error),
+    };
+    let call = move || {
+        let queue = Queue::new(card).unwrap();
+        queue.synchronize().unwrap();
+        let mut current = std::ptr::null_mut();
+        // SAFETY: the driver is loaded, and writes one handle.
+        unsafe { cudarc::driver::sys::cuCtxGetCurrent(&mut current) }.result().unwrap();
+        current.is_null()
+    };
+    assert!(std::thread::spawn(call).join().unwrap());
+}
+
+#[test]
 fn a_graph_replays_once_the_same_addresses_come_again() {
     let card = match Card::get(0) {
         Ok(card) => card,
