@@ -55,6 +55,7 @@ impl Model {
             wide_indices: true,
             buffers: 64,
             narrow_stores: true,
+            has_watchdog: false,
             caps_registers: true,
             patch_cost: 0.0,
         };

@@ -29,6 +29,8 @@ pub(crate) struct Limits {
     /// Whether a store of one or two bytes is an instruction. If not, it costs two atomic operations in device
     /// memory, and such elements take a word each in workgroup memory.
     pub narrow_stores: bool,
+    /// Whether a desktop may reset the device if one launch takes long.
+    pub has_watchdog: bool,
     /// Whether the compiler keeps to the registers that `Kernel::resident_blocks` leaves it.
     pub caps_registers: bool,
     /// How much longer than on CUDA the patch family takes for each kibibyte of its patch, as a share of its time.
@@ -61,6 +63,7 @@ impl Limits {
         wide_indices: true,
         buffers: 64,
         narrow_stores: true,
+        has_watchdog: false,
         caps_registers: true,
         patch_cost: 0.0,
     };
@@ -68,6 +71,12 @@ impl Limits {
     /// Real operations a second in this compute dtype.
     pub fn flops(&self, compute: DType) -> f64 {
         if compute.real().size() == 8 { self.flops_64 } else { self.flops_32 }
+    }
+
+    /// How many times their modelled time kernels in this compute dtype count against a watchdog. The model has the 64-bit
+    /// units of a data centre's card, and most cards have a thirty-second of those.
+    pub fn caution(compute: DType) -> f64 {
+        if compute.real().size() == 8 { 32.0 } else { 1.0 }
     }
 
     /// The bytes that an element takes in workgroup memory.

@@ -11,13 +11,8 @@ use crate::backend::{Backend, Capabilities};
 use crate::error::{Error, Result};
 use crate::types::DType;
 
-/// The optional features that kernels use, and how they are listed.
-const FEATURES: [(Features, &str); 4] = [
-    (Features::SHADER_F64, "f64"),
-    (Features::SHADER_INT64, "i64"),
-    (Features::SUBGROUP, "subgroups"),
-    (MATRICES, "f16 matrices"),
-];
+/// The optional features that kernels use.
+const FEATURES: [Features; 4] = [Features::SHADER_F64, Features::SHADER_INT64, Features::SUBGROUP, MATRICES];
 
 /// All that cooperative matrices need.
 const MATRICES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16);
@@ -52,7 +47,7 @@ pub(crate) fn open(index: usize) -> Result<Arc<dyn Backend>> {
         0 => unavailable("no adapter was found".into(), "Install your GPU's Vulkan, Metal or DX12 driver"),
         count => unavailable(format!("there is no adapter {index}, only {count}"), "`einfold devices` lists them"),
     })?;
-    let wanted = FEATURES.iter().map(|&(feature, _)| feature).filter(|&feature| adapter.features().contains(feature));
+    let wanted = FEATURES.into_iter().filter(|&feature| adapter.features().contains(feature));
     let descriptor = wgpu::DeviceDescriptor {
         label: Some("einfold"),
         required_features: wanted.fold(Features::empty(), Features::union),
@@ -92,21 +87,15 @@ impl Wgpu {
         if let Some(reason) = shortfall(&given) {
             return Err(unavailable(reason, "Request at least `wgpu::Limits::default()`"));
         }
-        let lacks = |feature: Features, name: &str, dtypes: [DType; 2]| {
-            let dtypes = dtypes.into_iter().filter(|_| !features.contains(feature));
-            dtypes.map(|dtype| (dtype, format!("the wgpu feature {name}"))).collect::<Vec<_>>()
-        };
-        let mut unsupported = lacks(Features::SHADER_F64, "SHADER_F64", [DType::F64, DType::C128]);
-        unsupported.extend(lacks(Features::SHADER_INT64, "SHADER_INT64", [DType::I64, DType::U64]));
+        let (limits, bounds) = (limits(&info, features, &given), bounds(&info, &given));
         let capabilities = Capabilities {
             name,
-            description: describe(&info, features, &given),
+            description: describe(&info, features, &given, &limits),
             total_memory: heap_size(&device).unwrap_or(given.max_buffer_size.clamp(1 << 31, 1 << 34)) as usize,
             is_host: false,
             needs_alignment: true,
-            unsupported,
+            unsupported: unsupported(&info, features),
         };
-        let (limits, bounds) = (limits(&info, features, &given), bounds(&info, &given));
         Ok(Wgpu(Arc::new(Context::new(device, queue, capabilities, limits, bounds))))
     }
 }
@@ -119,8 +108,7 @@ fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) ->
         DeviceType::Cpu => (8, 2e10, 2e11),
         _ => (32, 2e11, 5e12),
     };
-    let fixed = features.contains(Features::SUBGROUP) && info.subgroup_min_size == info.subgroup_max_size;
-    let subgroup = fixed.then_some(info.subgroup_min_size as usize);
+    let subgroup = subgroup(info, features);
     let workgroup_memory = given.max_compute_workgroup_storage_size as usize;
     Limits {
         workgroup_memory,
@@ -136,9 +124,32 @@ fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) ->
         wide_indices: false,
         buffers: given.max_storage_buffers_per_shader_stage as usize,
         narrow_stores: false,
+        has_watchdog: info.device_type != DeviceType::Cpu,
         caps_registers: false,
         patch_cost: 0.01,
     }
+}
+
+/// The threads of a subgroup, if that number is fixed. For Metal wgpu reports the range of all GPUs that Macs have had, but
+/// Apple's own always have 32.
+fn subgroup(info: &wgpu::AdapterInfo, features: Features) -> Option<usize> {
+    let is_apple = info.backend == wgpu::Backend::Metal && info.name.starts_with("Apple");
+    let (least, most) = if is_apple { (32, 32) } else { (info.subgroup_min_size, info.subgroup_max_size) };
+    (features.contains(Features::SUBGROUP) && least == most).then_some(least as usize)
+}
+
+/// The dtypes that a device lacks, each with the cause and any remedy.
+fn unsupported(info: &wgpu::AdapterInfo, features: Features) -> Vec<(DType, String)> {
+    let remedy = match info.backend {
+        wgpu::Backend::Dx12 => ". On DX12 it needs Microsoft's dxcompiler.dll on the PATH; or set WGPU_BACKEND=vulkan",
+        _ => "",
+    };
+    let needs = [
+        (Features::SHADER_F64, "the wgpu feature SHADER_F64".to_owned(), [DType::F64, DType::C128]),
+        (Features::SHADER_INT64, format!("the wgpu feature SHADER_INT64{remedy}"), [DType::I64, DType::U64]),
+    ];
+    let lacked = needs.into_iter().filter(|need| !features.contains(need.0));
+    lacked.flat_map(|(_, cause, dtypes)| dtypes.map(|dtype| (dtype, cause.clone()))).collect()
 }
 
 /// The largest cooperative matrices that kernels can use. Only an adapter tells which it has, and not its devices.
@@ -168,7 +179,7 @@ fn bounds(info: &wgpu::AdapterInfo, given: &wgpu::Limits) -> Bounds {
     }
 }
 
-fn describe(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) -> String {
+fn describe(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits, limits: &Limits) -> String {
     let kind = match info.device_type {
         DeviceType::DiscreteGpu => "discrete",
         DeviceType::IntegratedGpu => "integrated",
@@ -183,13 +194,11 @@ fn describe(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) 
         given.max_compute_workgroup_storage_size >> 10,
         given.max_compute_invocations_per_workgroup,
     );
-    for (feature, name) in FEATURES.into_iter().filter(|&(feature, _)| features.contains(feature)) {
-        text += &match (feature == Features::SUBGROUP, info.subgroup_min_size, info.subgroup_max_size) {
-            (true, least, most) if least == most => format!(", {name} of {least}"),
-            (true, least, most) => format!(", {name} of {least} to {most}"),
-            _ => format!(", {name}"),
-        };
-    }
+    // Only what the kernels really use is listed.
+    text.extend(features.contains(Features::SHADER_F64).then_some(", f64"));
+    text.extend(features.contains(Features::SHADER_INT64).then_some(", i64"));
+    text.extend(limits.subgroup.map(|threads| format!(", subgroups of {threads}")));
+    text.extend(limits.matrices.map(|_| ", f16 matrices"));
     text
 }
 
@@ -210,4 +219,34 @@ fn heap_size(device: &wgpu::Device) -> Option<u64> {
 #[cfg(not(any(windows, target_os = "linux")))]
 fn heap_size(_: &wgpu::Device) -> Option<u64> {
     None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn info(name: &str, backend: wgpu::Backend) -> wgpu::AdapterInfo {
+        let usual = wgpu::AdapterInfo::new(DeviceType::IntegratedGpu, backend);
+        wgpu::AdapterInfo { name: name.into(), subgroup_min_size: 4, subgroup_max_size: 64, ..usual }
+    }
+
+    #[test]
+    fn a_device_lists_subgroups_only_where_kernels_get_them() {
+        let given = wgpu::Limits::default();
+        for (name, wanted) in [("Apple M2", Some(32)), ("AMD Radeon Pro 5500M", None)] {
+            let info = info(name, wgpu::Backend::Metal);
+            let limits = limits(&info, Features::SUBGROUP, &given);
+            assert_eq!(limits.subgroup, wanted);
+            assert_eq!(describe(&info, Features::SUBGROUP, &given, &limits).contains("subgroups"), wanted.is_some());
+        }
+    }
+
+    #[test]
+    fn dx12_says_how_to_get_64_bit_integers() {
+        let lacked = unsupported(&info("any", wgpu::Backend::Dx12), Features::SHADER_F64);
+        assert!(
+            lacked.len() == 2
+                && lacked.iter().all(|(dtype, cause)| dtype.is_integer() && cause.contains("dxcompiler.dll"))
+        );
+    }
 }

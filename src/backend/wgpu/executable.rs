@@ -13,7 +13,7 @@ use super::memory::{self, DeviceBuffer};
 use super::pipeline::Pipeline;
 use crate::backend::gpu::lock;
 use crate::backend::gpu::print::wgsl;
-use crate::backend::gpu::{Launch, Parameter, Recipe};
+use crate::backend::gpu::{Launch, Limits, Parameter, Recipe};
 use crate::backend::{Binding, Executable};
 use crate::error::{Error, Result};
 use crate::program::{Group, Place, Program, Temporary};
@@ -49,6 +49,8 @@ struct Dispatch {
     table_start: usize,
     table: Vec<u32>,
     seconds: f64,
+    /// What those seconds count against a watchdog.
+    caution: f64,
 }
 
 /// One of a kernel's buffers.
@@ -116,8 +118,9 @@ pub(super) fn compile(
                 Place::Workspace(offset) => (Home::Scratch(arenas + 1 + recipe.region(offset)), 0, 0),
                 _ => unreachable!("a piece names {place:?}, but has only arguments"),
             };
+            let time = [recipe.seconds / pipelines.len() as f64, Limits::caution(piece.group.steps[0].compute)];
             for (launch, pipeline) in recipe.launches.iter().zip(pipelines) {
-                dispatches.push(Dispatch::new(launch, pipeline, recipe.seconds / pipelines.len() as f64, locate));
+                dispatches.push(Dispatch::new(launch, pipeline, time, locate));
             }
         }
     }
@@ -153,7 +156,7 @@ impl Dispatch {
     fn new(
         launch: &Launch,
         pipeline: &Arc<Pipeline>,
-        seconds: f64,
+        [seconds, caution]: [f64; 2],
         locate: impl Fn(Place) -> (Home, isize, usize),
     ) -> Dispatch {
         let kernel = &launch.kernel;
@@ -170,6 +173,7 @@ impl Dispatch {
             table_start: wgsl::table_start(kernel),
             table: launch.table.iter().map(|&entry| entry as u32).collect(),
             seconds,
+            caution,
         }
     }
 }
@@ -227,7 +231,7 @@ impl Executable for Dispatches {
             while !rest.is_empty() {
                 let mut seconds = 0.0;
                 let fitting = rest.iter().take(SUBMISSION).take_while(|bound| {
-                    seconds += bound.dispatch.seconds;
+                    seconds += bound.dispatch.seconds * bound.dispatch.caution;
                     seconds <= context.bounds.seconds
                 });
                 let batch;

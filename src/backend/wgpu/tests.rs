@@ -170,6 +170,23 @@ fn long_work_is_cut_into_pieces_that_cover_it_once() {
 }
 
 #[test]
+fn a_piece_in_f64_ends_before_the_watchdog_on_a_small_card() {
+    let limits = gpu::Limits { has_watchdog: true, wide_indices: false, ..gpu::Limits::H100 };
+    let bounds = cut::Bounds { binding: 1 << 30, alignment: 256, seconds: 0.02, terms: 1 << 30 };
+    let access = |at, strides: [isize; 3]| Access {
+        place: Place::Argument(at),
+        dtype: DType::F64,
+        strides: strides[..].into(),
+        aligned: true,
+    };
+    let inputs = [access(0, [8192, 0, 1]), access(1, [0, 1, 8192])].map(Input::plain);
+    let group = Group::single(Step::new([8192; 3][..].into(), 2, inputs, access(2, [8192, 1, 0])));
+    // A small card makes 50 billion such operations a second.
+    let is_short = |piece: cut::Piece| piece.group.flops() / 50e9 < 1.0;
+    assert!(cut::Cut::new(&group, &limits, &bounds).unwrap().pieces().all(is_short));
+}
+
+#[test]
 fn many_shapes_make_few_pipelines_in_the_callers_thread() {
     let Some(device) = gpu::tests::devices().find(|device| device.name().starts_with("wgpu")) else { return };
     let (rng, mut seen, before) =

@@ -24,7 +24,7 @@ const NARROW: usize = 4;
 const VALUE_COLUMNS: usize = 16;
 /// A part has at least so many tiles, which outweigh storing its state.
 const FEWEST_TILES: usize = 4;
-/// The most modelled seconds of one launch. A desktop resets a GPU that is a hundred times slower after two.
+/// The most modelled seconds of one launch under a watchdog, which allows a GPU that is a hundred times slower two.
 const LAUNCH_SECONDS: f64 = 0.02;
 
 /// How the matrix is cut into the work of blocks.
@@ -190,7 +190,9 @@ pub(crate) fn candidate<'a>(step: &'a Step, limits: &'a Limits) -> Option<Candid
         rounds * visits * waits * LATENCY,
         step.bytes() / limits.bandwidth,
     ]);
-    let each = grid.blocks.div_ceil(((main / LAUNCH_SECONDS) as usize).max(1));
+    let launches =
+        if limits.has_watchdog { (main * Limits::caution(step.compute) / LAUNCH_SECONDS).ceil() } else { 1.0 };
+    let each = grid.blocks.div_ceil((launches as usize).max(1));
     let build = move || {
         let launch = kernel::emit(swept, shape, grid, limits);
         let piece = |first: usize| {
