@@ -27,7 +27,8 @@ def _entries(operand: Any) -> tuple[Any, Any]:
 
 
 def _astype(array: Any, dtype: str) -> Any:
-    return array.to(getattr(sys.modules["torch"], dtype)) if kind_of(array) is Kind.TORCH else array.astype(dtype)
+    is_torch = kind_of(array) is Kind.TORCH
+    return _libraries.owner(Kind.TORCH, [array]).astype(array, dtype) if is_torch else array.astype(dtype)
 
 
 def check(expression: str, operands: Sequence[Any], options: Options) -> None:
