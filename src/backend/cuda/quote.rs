@@ -383,6 +383,12 @@ impl Pricer<'_> {
         // Where a part is a multiple of six blocks, deeper blocks can follow the schedule too.
         let granule =
             schedule.block_length() * if schedule.length() / parts >= 32 * schedule.block_length() { 6 } else { 1 };
-        (seconds, schedule.split(parts, granule))
+        // Little hides an epilogue that is more than BLAS has, and its instructions issue at about half their peak.
+        let functions = product
+            .epilogue
+            .as_linear()
+            .map_or_else(|| gpu::sweep::instructions(&product.epilogue.expression), |_| 0.0);
+        let finishing = 2.0 * functions * product.outputs() as f64 / (hardware.single_rate() * hardware.cycles());
+        (seconds + finishing, schedule.split(parts, granule))
     }
 }

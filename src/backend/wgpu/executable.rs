@@ -118,9 +118,8 @@ pub(super) fn compile(
                 Place::Workspace(offset) => (Home::Scratch(arenas + 1 + recipe.region(offset)), 0, 0),
                 _ => unreachable!("a piece names {place:?}, but has only arguments"),
             };
-            let time = [recipe.seconds / pipelines.len() as f64, Limits::caution(piece.group.steps[0].compute)];
             for (launch, pipeline) in recipe.launches.iter().zip(pipelines) {
-                dispatches.push(Dispatch::new(launch, pipeline, time, locate));
+                dispatches.push(Dispatch::new(launch, pipeline, recipe.seconds / pipelines.len() as f64, locate));
             }
         }
     }
@@ -156,7 +155,7 @@ impl Dispatch {
     fn new(
         launch: &Launch,
         pipeline: &Arc<Pipeline>,
-        [seconds, caution]: [f64; 2],
+        seconds: f64,
         locate: impl Fn(Place) -> (Home, isize, usize),
     ) -> Dispatch {
         let kernel = &launch.kernel;
@@ -173,7 +172,7 @@ impl Dispatch {
             table_start: wgsl::table_start(kernel),
             table: launch.table.iter().map(|&entry| entry as u32).collect(),
             seconds,
-            caution,
+            caution: kernel.buffers.iter().map(|buffer| Limits::caution(buffer.dtype)).fold(1.0, f64::max),
         }
     }
 }

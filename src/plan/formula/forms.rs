@@ -13,6 +13,10 @@ use crate::program::formula::{Draft, Finished, Numbers, Policy, Source};
 const HOLDS: [usize; 2] = [8, 512];
 /// So many families of sweeps are left out in turn. Each trial lowers the whole phase.
 const MOST_TRIALS: usize = 8;
+/// A form that takes this many bytes must be faster than one that takes none by this share. That is about what making the
+/// scores of attention again adds to its gradients.
+const MUCH_MEMORY: f64 = 128e6;
+const MOST_SURCHARGE: f64 = 0.6;
 
 /// One form of a phase, lowered.
 pub(super) struct Candidate {
@@ -75,7 +79,7 @@ pub(super) fn choose(draft: &Draft, limit: usize, backend: &Arc<dyn Backend>) ->
     let families = draft.find_sweeps(backend.stores_sweeps());
     let with = |adopted: &[bool]| {
         let mut draft = draft.clone();
-        families.iter().zip(adopted).filter(|it| *it.1).for_each(|(family, _)| draft.adopt(family));
+        draft.adopt(families.iter().zip(adopted).filter(|it| *it.1).map(|it| it.0));
         // A device may decline a sweep, and that form is then out of the running.
         fastest(&draft, limit, backend).map_err(|error| match error {
             Error::Descriptor { .. } => Error::MemoryLimit { limit, needed: usize::MAX },
@@ -85,16 +89,22 @@ pub(super) fn choose(draft: &Draft, limit: usize, backend: &Arc<dyn Backend>) ->
     if families.is_empty() {
         return fastest(&draft, limit, backend);
     }
-    let seconds = |form: &Result<Candidate>| form.as_ref().map_or(f64::INFINITY, |it| compiled::seconds(&it.passes));
     let mut adopted = vec![true; families.len()];
     let mut best = with(&adopted);
     for family in (0..families.len().min(MOST_TRIALS)).filter(|_| families.len() > 1) {
         adopted[family] = false;
         let trial = with(&adopted);
-        adopted[family] = seconds(&trial) >= seconds(&best) && best.is_ok();
-        best = faster(best, trial);
+        adopted[family] = best.as_ref().is_ok_and(|best| trial.as_ref().map_or(f64::INFINITY, burden) >= burden(best));
+        best = compiled::faster_by(best, trial, burden);
     }
-    faster(best, fastest(&draft, limit, backend))
+    compiled::faster_by(best, fastest(&draft, limit, backend), burden)
+}
+
+/// The modelled time of a form, and more if it takes much memory. Prices leave out what it costs to get that memory, and
+/// what the rest of the program could do with it.
+fn burden(form: &Candidate) -> f64 {
+    let peak = form.passes.iter().map(Pass::peak).max().unwrap_or(0);
+    compiled::seconds(&form.passes) * (1.0 + MOST_SURCHARGE * (peak as f64 / MUCH_MEMORY).min(1.0))
 }
 
 /// The fastest form of a draft's own nodes. Forms that hold values are tried if the usual one must be sliced, and those

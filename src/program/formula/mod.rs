@@ -8,6 +8,7 @@
 mod addressing;
 mod band;
 mod choices;
+mod diagonals;
 mod draft;
 mod functions;
 mod gradient;

@@ -33,6 +33,7 @@ struct Product {
 impl Draft {
     /// Replaces each sum of a product by steps of two factors, in the order that is best for `objective`.
     pub fn order_products(&mut self, objective: &Goal<'_>) -> Result<()> {
+        self.narrow_diagonals();
         let (reads, expanding) = (self.count_reads(), self.find_expanding());
         let (mut needed, mut products) = (vec![false; reads.len()], FxHashMap::default());
         let root = |draft: &Draft, term: Term| {

@@ -7,11 +7,13 @@ use rustc_hash::FxHashMap;
 use super::draft::{Draft, Mark, Source};
 use super::masks::EXACT;
 use crate::program::sweep::{MOST_EXTRAS, MOST_SCORES};
-use crate::program::{Arg, Pointwise};
-use crate::types::{DType, Mode, Modes, Reducer};
+use crate::program::{Arg, Op, Pointwise};
+use crate::types::{Binary, DType, Mode, Modes, Reducer, Unary};
 
 /// The most nodes in one expression, which bounds a kernel's code and the depth of the search.
 const MOST_NODES: usize = 48;
+/// Positions are scaled, shifted and compared by no more operations after one another than this in a usual mask.
+const POSITION_DEPTH: usize = 4;
 
 /// The matrix, and the arithmetic of its elements.
 #[derive(Clone, Copy)]
@@ -60,7 +62,47 @@ impl Draft {
 
     /// The writer of `value`, if it is a pointwise node that can be part of a sweep.
     pub(super) fn function_of(&self, value: usize, compute: DType) -> Option<usize> {
-        self.writer(value).filter(|&at| self.can_sweep(at, compute) && !self.reduces(&self.graph.nodes[at]))
+        let is_exact = |at: usize| {
+            self.can_sweep(at, compute) || self.compares_counts(at) || self.magnitude(value, POSITION_DEPTH).is_some()
+        };
+        self.writer(value).filter(|&at| !self.reduces(&self.graph.nodes[at]) && is_exact(at))
+    }
+
+    /// The arguments of a node that is one operation on signed integers, each with its greatest magnitude if it has a
+    /// [`Draft::magnitude`].
+    fn counts(&self, at: usize, depth: usize) -> Option<(Option<Op>, Vec<Option<f64>>)> {
+        let node = &self.graph.nodes[at];
+        let is_plain =
+            self.marks[at] == Mark::None && !node.inputs.is_empty() && !self.reduces(node) && node.term.ops().len() < 2;
+        let reach = |arg: Arg| match arg {
+            Arg::Scalar(index) => Some(self.numbers.known(index.into())?.parts().0.abs()).filter(|&it| it < EXACT),
+            Arg::Operand(index) | Arg::Result(index) => self.magnitude(node.inputs[usize::from(index)].value, depth),
+        };
+        let op = node.term.ops().first().copied();
+        let args = || op.map_or(vec![Arg::Operand(0)], |op| op.args().collect()).into_iter().map(reach).collect();
+        (is_plain && matches!(node.compute, DType::I32 | DType::I64)).then(|| (op, args()))
+    }
+
+    /// The greatest magnitude of an integer that is made of positions and literals by at most `depth` operations after one
+    /// another, if f32 holds it and all on the way to it.
+    fn magnitude(&self, value: usize, depth: usize) -> Option<f64> {
+        let most = match self.counted(value, DType::F32) {
+            Some(mode) => self.graph.extents[mode] as f64,
+            None => match self.counts(self.writer(value)?, depth.checked_sub(1)?)? {
+                (None | Some(Op::Unary(Unary::Negate | Unary::Abs, _)), args) => args[0]?,
+                (Some(Op::Binary(Binary::Add | Binary::Subtract | Binary::Min | Binary::Max, ..)), args) => {
+                    args[0]? + args[1]?
+                }
+                (Some(Op::Binary(Binary::Multiply, ..)), args) => args[0]? * args[1]?,
+                _ => return None,
+            },
+        };
+        (most < EXACT && matches!(self.dtype(value), DType::I32 | DType::I64)).then_some(most)
+    }
+
+    /// Whether a node compares two integers of which one has a known magnitude. Rounding the other to a float leaves it on its side.
+    fn compares_counts(&self, at: usize) -> bool {
+        matches!(self.counts(at, POSITION_DEPTH), Some((Some(Op::Compare(..)), args)) if args.iter().any(Option::is_some))
     }
 
     /// The mode whose positions `value` is, if `compute` holds them all.
@@ -81,8 +123,6 @@ impl Draft {
     /// Adds `term` of `inputs` to `expression`, with the functions that make them as far as those vary along both sides
     /// of the matrix, or are of positions.
     fn express(&mut self, expression: &mut Expression, term: &Pointwise, inputs: &[usize], matrix: Matrix) -> Arg {
-        /// Positions are scaled and shifted by no more operations than this in a mask that a band could hold.
-        const POSITION_DEPTH: usize = 4;
         for &value in inputs {
             if expression.known.contains_key(&value) {
                 continue;

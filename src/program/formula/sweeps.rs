@@ -18,15 +18,16 @@ const LEAST_EXPANSION: f64 = 4.0;
 /// Sweeps that share scores. A score vanishes only if all its readers make it again, so they are taken together.
 #[derive(Default)]
 pub(crate) struct Family {
-    /// Nodes, each with the place of the one that it replaces.
+    /// Nodes, each with the place of the one that it replaces. Several with one place run in their order.
     nodes: Vec<(usize, Node)>,
     scores: Vec<usize>,
 }
 
 /// A matrix, which is reduced along its columns unless the output has them.
 struct Reduction<'a> {
-    /// The node that the sweep replaces, and whose outputs it writes.
+    /// The node that the sweep replaces, and the value that it writes.
     at: usize,
+    output: usize,
     column: Mode,
     term: Pointwise,
     inputs: &'a [usize],
@@ -43,14 +44,14 @@ impl Draft {
 
     /// The sweep whose rows run along `row`.
     fn sweep_by(&mut self, reduction: &Reduction<'_>, row: Mode, width: Option<Mode>) -> Option<Family> {
-        let &Reduction { at, column, ref term, inputs, values, is_online } = reduction;
-        let node = self.graph.nodes[at].clone();
+        let &Reduction { at, output, column, ref term, inputs, values, is_online } = reduction;
+        let node = Node { output, ..self.graph.nodes[at].clone() };
         let elements = self.elements_of(term, inputs, Matrix { row, column, compute: node.compute })?;
         let factors = elements.scores.iter().flat_map(|score| score.factors);
         let reads: Vec<usize> = factors.chain(values).chain(elements.extras.iter().copied()).collect();
         let (whole, seen) = (self.size(&self.span(inputs.iter().copied())), self.span(reads.iter().copied()));
         let expands = elements.extras.iter().all(|&extra| LEAST_EXPANSION * self.elements(extra) <= whole);
-        if (elements.scores.is_empty() && !is_online && !(expands && values.is_some()))
+        if (elements.scores.is_empty() && !is_online && !(expands && (values.is_some() || node.reducer.selects())))
             || !self.graph.values[node.output].modes.iter().chain([&column]).all(|mode| seen.contains(mode))
             || reads.iter().any(|&value| self.dtype(value).is_complex())
         {
@@ -77,7 +78,7 @@ impl Draft {
 
     /// The sweep with the most rows, of those that have a score if any does.
     fn sweep(&mut self, reduction: &Reduction<'_>) -> Option<Family> {
-        let mut kept = self.graph.values[self.graph.nodes[reduction.at].output].modes.clone();
+        let mut kept = self.graph.values[reduction.output].modes.clone();
         kept.sort_by_key(|&mode| std::cmp::Reverse(self.graph.extents[mode]));
         let matrix = self.span(reduction.inputs.iter().copied());
         let width = kept.iter().copied().find(|mode| !matrix.contains(mode));
@@ -104,9 +105,10 @@ impl Draft {
     /// The sweep for a node that reduces one mode.
     fn reducing(&mut self, at: usize) -> Option<Family> {
         let node = self.graph.nodes[at].clone();
-        let (column, compute) = (self.column(&node)?, node.compute);
+        let (column, compute, output) = (self.column(&node)?, node.compute, node.output);
         let inputs: Vec<usize> = node.inputs.iter().map(|read| read.value).collect();
-        let plain = Reduction { at, column, term: node.term.clone(), inputs: &inputs, values: None, is_online: false };
+        let plain =
+            Reduction { at, output, column, term: node.term.clone(), inputs: &inputs, values: None, is_online: false };
         match node.reducer {
             Reducer::Sum if node.term == Pointwise::product(2) => {}
             Reducer::Sum | Reducer::Min | Reducer::Max => return self.sweep(&plain),
@@ -121,7 +123,9 @@ impl Draft {
         for [matrix, values] in factorings {
             let x = Along { draft: self, column, compute }.softmax(matrix);
             let (inputs, term, is_online) = (&[x.unwrap_or(matrix)], Pointwise::default(), x.is_some());
-            if let Some(family) = self.sweep(&Reduction { at, column, term, inputs, values: Some(values), is_online }) {
+            if let Some(family) =
+                self.sweep(&Reduction { at, output, column, term, inputs, values: Some(values), is_online })
+            {
                 return Some(family);
             }
         }
@@ -141,7 +145,15 @@ impl Draft {
         self.factorings(&inputs, column).into_iter().find_map(|[matrix, values]| {
             let (mut along, term) = (Along { draft: self, column, compute: node.compute }, Pointwise::default());
             let power = along.power(&term, &[matrix]).filter(|&power| along.total(total.value) == Some(power))?;
-            self.sweep(&Reduction { at, column, term, inputs: &[power.x], values: Some(values), is_online: true })
+            self.sweep(&Reduction {
+                at,
+                output: node.output,
+                column,
+                term,
+                inputs: &[power.x],
+                values: Some(values),
+                is_online: true,
+            })
         })
     }
 
@@ -154,10 +166,17 @@ impl Draft {
         let (peak, first) = (self.graph.root(power.peak), self.writer(power.peak)?);
         let own = self.graph.nodes[first].clone();
         let (column, inputs) = (self.column(&own)?, &[own.inputs[0].value]);
-        let mut family =
-            self.sweep(&Reduction { at: first, column, term: own.term, inputs, values: None, is_online: true })?;
         let total = self.graph.intermediate(self.graph.values[peak].modes.clone(), compute);
-        (family.nodes[0].1.output, family.nodes[0].1.indices) = (total, Some(peak));
+        let mut family = self.sweep(&Reduction {
+            at: first,
+            output: total,
+            column,
+            term: own.term,
+            inputs,
+            values: None,
+            is_online: true,
+        })?;
+        family.nodes[0].1.indices = Some(peak);
         let seen = self.graph.values[power.peak].view.clone();
         let total = self.view(total, |mode| seen.as_ref().map_or(mode, |view| view.seen(mode)));
         // Below an infinite peak some power is NaN, and so is the peak minus itself.
@@ -170,6 +189,33 @@ impl Draft {
         Some(family)
     }
 
+    /// For a node that sums along several modes: a sweep along one of them, and a node that sums along the others.
+    fn summing(&mut self, at: usize) -> Option<Family> {
+        let node = self.graph.nodes[at].clone();
+        let (inputs, loops): (Vec<usize>, _) = (node.inputs.iter().map(|read| read.value).collect(), self.loops(&node));
+        let mut reduced: Modes = loops.iter().copied().filter(|&mode| !self.has(node.output, mode)).collect();
+        if node.reducer != Reducer::Sum || reduced.len() < 2 || self.expands_product(&node) {
+            return None;
+        }
+        reduced.sort_by_key(|&mode| self.graph.extents[mode]);
+        reduced.into_iter().rev().find_map(|column| {
+            let output =
+                self.graph.intermediate(loops.iter().copied().filter(|&mode| mode != column).collect(), node.compute);
+            let term = node.term.clone();
+            let mut family =
+                self.sweep(&Reduction { at, output, column, term, inputs: &inputs, values: None, is_online: false })?;
+            family.nodes.push((
+                at,
+                Node {
+                    inputs: [Read::plain(output)].into_iter().collect(),
+                    term: Pointwise::default(),
+                    ..node.clone()
+                },
+            ));
+            Some(family)
+        })
+    }
+
     /// The sweep that stores a function of several scores. One score alone has its function in its own epilogue.
     fn storing(&mut self, at: usize) -> Option<Family> {
         let node = self.graph.nodes[at].clone();
@@ -177,8 +223,16 @@ impl Draft {
         // The last mode is most often the contiguous one.
         let family = self.graph.values[node.output].modes.clone().into_iter().rev().find_map(|column| {
             let term = node.term.clone();
-            self.sweep(&Reduction { at, column, term, inputs: &inputs, values: None, is_online: false })
-                .filter(|it| it.scores.len() > 1)
+            self.sweep(&Reduction {
+                at,
+                output: node.output,
+                column,
+                term,
+                inputs: &inputs,
+                values: None,
+                is_online: false,
+            })
+            .filter(|it| it.scores.len() > 1)
         });
         family.map(|family| Family { scores: Vec::new(), ..family })
     }
@@ -206,7 +260,11 @@ impl Draft {
             inner.for_each(|read| is_inner[self.graph.root(read.value)] = true);
             let found = match is_function {
                 true => self.normalising(at).or_else(|| (stores && is_last).then(|| self.storing(at)).flatten()),
-                false => self.totalling(at).filter(|family| !is_taken(family.nodes[0].0)).or_else(|| self.reducing(at)),
+                false => self
+                    .totalling(at)
+                    .filter(|family| !is_taken(family.nodes[0].0))
+                    .or_else(|| self.reducing(at))
+                    .or_else(|| self.summing(at)),
             };
             let Some(mut family) = found else { continue };
             let is_kin = |other: &mut Family| other.scores.iter().any(|score| family.scores.contains(score));
@@ -219,12 +277,17 @@ impl Draft {
         families
     }
 
-    /// Puts the sweeps of `family` in the places of the nodes that they stand for.
-    pub fn adopt(&mut self, family: &Family) {
-        for (at, node) in &family.nodes {
-            self.marks[*at] = if node.sweep.is_some() { Mark::Sweep } else { Mark::None };
-            self.writers.insert(node.output, *at);
-            self.graph.nodes[*at] = node.clone();
+    /// Puts the sweeps of `families` in the places of the nodes that they stand for.
+    pub fn adopt<'a>(&mut self, families: impl Iterator<Item = &'a Family> + Clone) {
+        for (at, own) in self.take_nodes().into_iter().enumerate() {
+            let marked = |node: &Node| (node.clone(), if node.sweep.is_some() { Mark::Sweep } else { Mark::None });
+            let others = families.clone().flat_map(|family| &family.nodes).filter(|node| node.0 == at);
+            let others: Vec<_> = others.map(|node| marked(&node.1)).collect();
+            for (node, mark) in if others.is_empty() { vec![own] } else { others } {
+                self.writers.extend(node.outputs().zip(std::iter::repeat(self.graph.nodes.len())));
+                self.graph.nodes.push(node);
+                self.marks.push(mark);
+            }
         }
     }
 }

@@ -224,3 +224,60 @@ fn a_function_of_several_products_agrees_with_the_cpu() {
         assert_eq!(plan.contains("tc-sweep"), device.description().contains("sm_90"), "{plan}");
     }
 }
+
+#[test]
+fn usual_masks_and_losses_store_no_matrix() {
+    let attention = |mask: &str| format!("O[i,d] = sum[j](softmax[j](where({mask}, S[i,j], -inf)) * X[j,d])");
+    let endings = [
+        attention("(j <= i) & keep[j]"),
+        attention("(j <= i) & (i - j < window)"),
+        attention("(j < length[i]) | (i == j)"),
+        "loss = mean[i](logsumexp[j](S[i,j]) - S[i,i])".into(),
+        "loss = sum[i,j](sigmoid(S[i,j]))".into(),
+    ];
+    let (count, rng) = (600, &mut Rng::with_seed(3));
+    let x = Tensor::from_vec((0..count * 16).map(|_| rng.f32() - 0.5).collect(), &[count, 16]).unwrap();
+    let keep = Tensor::from_vec((0..count).map(|at| at % 7 != 3).collect(), &[count]).unwrap();
+    let length = Tensor::from_vec((0..count).map(|at| [5, 300, -1, 1i64 << 40][at % 4]).collect(), &[count]).unwrap();
+    let (values, dot) = (doubles(&x), |x: &[f64], y: &[f64]| x.iter().zip(y).map(|(x, y)| x * y).sum::<f64>());
+    let (rows, lengths): (Vec<_>, _) = (values.chunks(16).collect(), length.to_vec::<i64>().unwrap());
+    let power = |i: usize, j: usize| dot(rows[i], rows[j]).exp();
+    let attend = |mask: &dyn Fn(usize, usize) -> bool| {
+        let sum = |i: usize, value: &dyn Fn(usize) -> f64| {
+            (0..count).filter(|&j| mask(i, j)).map(|j| power(i, j) * value(j)).sum::<f64>()
+        };
+        (0..count).step_by(50).map(|i| sum(i + i % 3, &|j| rows[j][0]) / sum(i + i % 3, &|_| 1.0)).collect::<Vec<_>>()
+    };
+    let total = |term: &dyn Fn(usize) -> f64| (0..count).map(term).sum::<f64>();
+    let wanted = [
+        attend(&|i, j| j <= i && j % 7 != 3),
+        attend(&|i, j| j <= i && i - j < 40),
+        attend(&|i, j| (j as i64) < lengths[i] || i == j),
+        vec![total(&|i| (total(&|j| power(i, j)) / power(i, i)).ln()) / count as f64],
+        vec![total(&|i| total(&|j| 1.0 / (1.0 + 1.0 / power(i, j))))],
+    ];
+    for (ending, want) in endings.iter().zip(wanted) {
+        let mut formula = Formula::parse(&format!("S[i,j] = sum[d](X[i,d] * X[j,d]); {ending}")).unwrap();
+        let numbers = Vec::from_iter(ending.contains("window").then_some(("window", 40.into())));
+        formula = numbers.iter().fold(formula, |formula, number| formula.number(number.0, DType::I64));
+        for device in devices() {
+            let given = [("X", &x), ("keep", &keep), ("length", &length)]
+                .into_iter()
+                .filter(|it| it.0 == "X" || ending.contains(it.0));
+            let (descs, tensors): (Vec<_>, Vec<_>) =
+                given.map(|(name, it)| ((name, it.desc()), it.to(&device).unwrap())).unzip();
+            let limit = if device.is_cpu() { 1 << 20 } else { 200_000 };
+            let plan = formula.clone().memory_limit(limit).plan(&descs, &device).unwrap();
+            let got =
+                doubles(&plan.run(&Vec::from_iter(tensors.iter().map(|it| it as &dyn Operand)), &numbers).unwrap()[0]);
+            let got: Vec<f64> = (0..count).step_by(50).filter_map(|i| got.get(16 * (i + i % 3)).copied()).collect();
+            let text = plan.to_string();
+            assert!(
+                text.contains("sweep")
+                    && !text.contains("600×600")
+                    && distance(&got, &want) <= 1e-4 * norm(want.clone()),
+                "{ending}\n{text}"
+            );
+        }
+    }
+}

@@ -40,6 +40,8 @@ const ENOUGH_SLOTS: usize = 4;
 const MOST_SLOTS: usize = 8;
 /// The registers of a thread beside its tiles, by the compiler's reports.
 const SPARE_REGISTERS: usize = 26;
+/// Those that ptxas wants beside the sums of one `wgmma`, with a first factor in registers.
+const ATOM_SPARE_REGISTERS: usize = 32;
 /// Those of a thread in the warpgroup that starts the copies, which are the fewest that one can have.
 const COPYING_REGISTERS: usize = 24;
 /// The bytes at the end of shared memory that hold the barriers, and those that the driver keeps for each block.
@@ -136,7 +138,9 @@ fn has_pairs(step: &Step, access: &Access, axis: usize) -> bool {
 
 /// Whether a thread loads an extra two columns at a time.
 fn loads_pairs(swept: Swept<'_>, Input { access, .. }: &Input) -> bool {
-    access.dtype.size() == 2 && access.strides[swept.row] != 0 && has_pairs(swept.step, access, swept.column)
+    matches!(access.dtype, DType::F16 | DType::BF16)
+        && access.strides[swept.row] != 0
+        && has_pairs(swept.step, access, swept.column)
 }
 
 /// The shapes of a kernel.
@@ -166,14 +170,12 @@ impl Plan {
     pub fn new(step: &Step, hardware: &Hardware, limits: &Limits) -> Option<Plan> {
         let swept = step.as_sweep().filter(|swept| hardware.arch == ARCH && swept.batch().len() <= BATCH_AXES)?;
         let dtype = step.inputs[0].access.dtype;
-        let is_float = |access: &Access| matches!(access.dtype, DType::F16 | DType::BF16 | DType::F32);
         let suits = matches!((dtype, step.compute), (DType::F16 | DType::BF16, DType::F32))
             && !swept.depths().is_empty()
             && swept.sweep.scores.iter().all(|term| *term == Pointwise::product(2))
             && swept.sweep.may_round == swept.sweep.has_values
             && operands(swept).all(|(access, _)| access.dtype == dtype)
-            && swept.extras().iter().all(|extra| is_float(&extra.access) || extra.access.dtype == DType::Bool)
-            && is_float(&step.output);
+            && matches!(step.output.dtype, DType::F16 | DType::BF16 | DType::F32);
         let (mut step, copies) = suits.then(|| with_copies(swept))?;
         let tiling = Tiling::new(step.as_sweep()?, hardware)?;
         let mut calls = Calls { start: tiling.grid.workspace(swept).next_multiple_of(256), ..Calls::default() };
@@ -199,14 +201,8 @@ impl Plan {
 
 impl Tiling {
     fn new(swept: Swept<'_>, hardware: &Hardware) -> Option<Tiling> {
-        // Where the tiles are small, more warps hide more of the waits. Otherwise wide tiles load the least.
-        let shapes = [
-            [128, 2, ENOUGH_SLOTS],
-            [64, 2, ENOUGH_SLOTS],
-            [256, 1, ENOUGH_SLOTS],
-            [128, 1, FEWEST_SLOTS],
-            [64, 1, FEWEST_SLOTS],
-        ];
+        // Where the tiles are small, more warps hide more of the waits. Tiles of 256 columns were slower on an H200.
+        let shapes = [[128, 2, ENOUGH_SLOTS], [64, 2, ENOUGH_SLOTS], [128, 1, FEWEST_SLOTS], [64, 1, FEWEST_SLOTS]];
         let with = |is_resident: bool| {
             let shapes = shapes.into_iter().filter(|shape| is_resident || shape[1] == 1);
             shapes
@@ -246,17 +242,24 @@ impl Tiling {
         };
         let second = if swept.sweep.has_values { width / 2 + columns / 8 } else { 0 };
         let registers = swept.depths().len() * columns / 2 + second + swept.extras().iter().map(extra).sum::<usize>();
-        (tiling.slots >= slots && registers + SPARE_REGISTERS <= tiling.registers()).then_some(tiling)
+        // ptxas also wants each single `wgmma` to fit the registers that a thread starts with.
+        let fits = registers + SPARE_REGISTERS <= tiling.registers()
+            && columns.max(width) / 2 + ATOM_SPARE_REGISTERS <= tiling.starting_registers();
+        (fits && tiling.slots >= slots).then_some(tiling)
     }
 
     fn threads(&self) -> usize {
         (self.grid.tile[0] / GROUP_ROWS + 1) * GROUP_THREADS
     }
 
-    /// The registers of a thread that has rows. They come in eights.
+    /// The registers of each thread at the launch. They come in eights.
+    fn starting_registers(&self) -> usize {
+        timing::REGISTERS / (self.resident_blocks * self.threads()) / 8 * 8
+    }
+
+    /// Those of a thread that has rows, once the warpgroup that copies has given up its own.
     fn registers(&self) -> usize {
-        let each = timing::REGISTERS / (self.resident_blocks * self.threads()) / 8 * 8;
-        let left = each * self.threads() - COPYING_REGISTERS * GROUP_THREADS;
+        let left = self.starting_registers() * self.threads() - COPYING_REGISTERS * GROUP_THREADS;
         (left / (self.threads() - GROUP_THREADS) / 8 * 8).min(u8::MAX.into())
     }
 

@@ -3,8 +3,15 @@
 // Of a tile, a thread has two rows that are 8 apart, and two neighbouring columns of every 8. Its element `[n][i]` is in
 // its row `i / 2`, and in its column `8 * n + i % 2`.
 
+typedef signed char i8;
+typedef short i16;
 typedef int i32;
 typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+
 enum Kind { SUM, EXTREME, BEST, ONLINE, STORED };
 constexpr int BATCH_AXES = 3, PANEL = 64;
 
@@ -39,7 +46,7 @@ template <bool TERMS_FIRST, int OUTER, int ALL_TERMS, int AXES> struct Operand {
 
 template <int NUMBER> struct Score;
 
-// How an extra varies along the columns. One that is PAIRED is contiguous, and has 16 bits and even rows.
+// How an extra varies along the columns. One that is PAIRED is contiguous, and has 16-bit floats in even rows.
 enum Across { CONSTANT, STRIDED, CONTIGUOUS, PAIRED };
 
 template <class Element, int COLUMNS, bool HAS_ROWS, Across ACROSS> struct Extra {

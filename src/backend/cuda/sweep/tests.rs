@@ -32,7 +32,8 @@ fn kernels(text: &str, shapes: &[(&str, &[usize])], dtype: DType, wanted: &[&str
         shapes.iter().map(|(name, shape)| (name.to_string(), TensorDesc::new(shape, dtype).unwrap())).collect();
     let mut draft = Draft::new(&request.bind(&tensors).unwrap(), Default::default()).unwrap();
     draft.order_products(&|_| Ok(crate::order::Objective::time_on_a_core(8.0))).unwrap();
-    draft.find_sweeps(true).iter().for_each(|family| draft.adopt(family));
+    let families = draft.find_sweeps(true);
+    draft.adopt(families.iter());
     let model = Model::new(Hardware::example(90));
     let policy =
         Policy { is_host: false, most_reads: model.most_reads(), prologues: true, holds: None, remakes: false };
@@ -79,6 +80,7 @@ fn each_kind_of_sweep_compiles() {
             DType::BF16,
             &[],
         ),
+        attention(4096, 48, &["V"]),
         kernels(gated, &[("X", &[8192, 768]), ("G", &[768, 3072]), ("U", &[768, 3072])], DType::BF16, &[]),
         kernels(nearest, &[("X", &[100_000, 30]), ("C", &[1000, 30])], DType::BF16, &[]),
         kernels(nearest, &[("X", &[100_000, 32]), ("C", &[1000, 32])], DType::F32, &[]),
@@ -89,6 +91,6 @@ fn each_kind_of_sweep_compiles() {
         assert!(!image.is_empty());
     }
     let count = |name: &str| all.iter().filter(|code| code.name() == name).count();
-    assert_eq!([super::ENTRY, "sweep"].map(count), [10, 1]);
+    assert_eq!([super::ENTRY, "sweep"].map(count), [12, 1]);
     assert!(count("sweep_merge") > 0 && count("generic_loops") == 2);
 }
