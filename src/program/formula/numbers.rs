@@ -35,6 +35,11 @@ impl Numbers {
         *self.literals.entry(key).or_insert(index)
     }
 
+    /// The literals infinity and NaN. Every draft has them, since its phases may need them and can add no number.
+    pub(super) fn non_finite(&mut self) -> [usize; 2] {
+        [f64::INFINITY, f64::NAN].map(|value| self.literal(value.into()))
+    }
+
     /// The value of a number, if it is the same in every run.
     pub(super) fn known(&self, index: usize) -> Option<Scalar> {
         match self.others[index.checked_sub(self.given.len())?] {

@@ -9,8 +9,8 @@ use super::masks::{EXACT, identity};
 use super::online::Along;
 use super::scores::Matrix;
 use crate::program::sweep::{Sweep, SweepModes};
-use crate::program::{Arg, Node, Op, Pointwise, Read};
-use crate::types::{Binary, DType, Mode, Modes, Reducer};
+use crate::program::{Arg, Comparison, Node, Op, Pointwise, Read};
+use crate::types::{Binary, DType, Mode, Modes, Reducer, Unary};
 
 /// A matrix with no score is swept only if it has this many times the elements of anything that it is made of.
 const LEAST_EXPANSION: f64 = 4.0;
@@ -179,10 +179,12 @@ impl Draft {
         family.nodes[0].1.indices = Some(peak);
         let seen = self.graph.values[power.peak].view.clone();
         let total = self.view(total, |mode| seen.as_ref().map_or(mode, |view| view.seen(mode)));
-        // Below an infinite peak some power is NaN, and so is the peak minus itself.
-        let mut spoiled: Pointwise =
-            [Op::Binary(Binary::Subtract, Arg::Operand(1), Arg::Operand(1))].into_iter().collect();
-        spoiled = spoiled.binary(Binary::Add, Arg::Operand(0));
+        // Below an infinite peak some power is NaN. Shader compilers would fold the peak minus itself, so this compares.
+        let [infinity, nan] = self.numbers.non_finite().map(Arg::scalar);
+        let mut spoiled = Pointwise::default();
+        let size = spoiled.push(Op::Unary(Unary::Abs, Arg::Operand(1)));
+        let is_infinite = spoiled.push(Op::Compare(Comparison::Equal, size, infinity));
+        spoiled.push(Op::Select(is_infinite, nan, Arg::Operand(0)));
         let (inputs, term) =
             if power.is_finite { (vec![total], Pointwise::default()) } else { (vec![total, power.peak], spoiled) };
         family.nodes.push((at, Node { inputs: inputs.into_iter().map(Read::plain).collect(), term, ..node }));

@@ -43,6 +43,7 @@ impl Draft {
         translator.draft.results = bound.results.iter().map(|&name| translator.result(name)).collect::<Result<_>>()?;
         bound.derivatives.iter().try_for_each(|derivative| translator.differentiate(derivative))?;
         let Translator { mut draft, checks, .. } = translator;
+        draft.numbers.non_finite();
         draft.results.iter_mut().zip(bound.tensors.len()..).for_each(|(result, index)| result.argument = index);
         for (greatest, check) in checks {
             draft.results.push(greatest);
