@@ -10,8 +10,8 @@ use crate::backend::gpu::timing::{LAUNCH_BOUND, WARP};
 use crate::backend::gpu::{Limits, Schedule};
 use crate::program::{ALIGNMENT, Lookup, Positions, Step};
 
-/// Sums of up to so many terms are one chain: always, where there are many outputs, and where those are over windows.
-const SHORT_SUMS: [usize; 3] = [4, 16, 64];
+/// Sums of up to so many terms are one chain. The second figure holds for many sums over padded windows.
+const SHORT_SUMS: [usize; 2] = [4, 64];
 /// The threads of a stencil's block along its three fastest axes, and the fewest outputs of each. On an H100 a Laplacian in
 /// f64 then took 316 µs, and up to 383 µs with other bricks.
 const BRICK: [usize; 3] = [WARP, 4, 2];
@@ -27,7 +27,7 @@ fn is_affine(lookup: &Lookup) -> bool {
 
 /// A few schedules, each with its rough time.
 pub(in crate::backend::gpu) fn schedules(step: &Step, limits: &Limits) -> SmallVec<[(f64, Schedule); 8]> {
-    let kind = if step.outputs() < LAUNCH_BOUND { 0 } else { 1 + usize::from(step.lookups.iter().all(is_affine)) };
+    let kind = usize::from(step.outputs() >= LAUNCH_BOUND && step.lookups.iter().all(is_affine));
     match step.as_strided() {
         strided if step.terms() > SHORT_SUMS[kind] => search::schedules(&strided, limits),
         strided => smallvec![(streaming_seconds(&strided, limits), Schedule::sequential(step))],
@@ -40,7 +40,7 @@ pub(super) fn best(step: &Step, schedule: &Schedule, limits: &Limits, count: usi
     if let Some((_, spread)) = best.first_mut().filter(|_| padded > 0 && step.outputs() >= LAUNCH_BOUND) {
         if step.terms() == 1 && padded > 1 {
             cover_a_brick(step, &mut spread.tiling);
-        } else if (2..=SHORT_SUMS[2]).contains(&step.terms()) && *schedule == Schedule::sequential(step) {
+        } else if (2..=SHORT_SUMS[1]).contains(&step.terms()) && *schedule == Schedule::sequential(step) {
             share_windows(step, spread);
         }
     }
