@@ -36,7 +36,7 @@ def run(expression: str, operands: Sequence[Any], options: Options, keywords: Ke
         options = _planning.resolved(expression, [_planning.shape_of(operand) for operand in operands], options)
     out, dtype, order, casting, device = keywords
     is_usual = dtype is None and device is None and order == "K" and casting == "safe"
-    if is_usual and is_bare(options):
+    if is_usual and is_bare(options) and not (is_compiling() and any(map(is_block_sparse, operands))):
         if is_compiling():
             from ._torch import calls, readable
 

@@ -302,3 +302,20 @@ def test_blocks_of_torch_stay_there(device: str) -> None:
     assert [result.item() for result in results] == [2, 3]
     with pytest.raises(TypeError, match=r"operand 1 is a numpy\.ndarray"):
         einfold.einsum("ij,j", x, np.ones(3))
+
+
+@pytest.mark.parametrize("name", ["jax.numpy", "array_api_strict", "cupy"])
+def test_blocks_of_other_libraries_stay_there(name: str) -> None:
+    module = pytest.importorskip(name)
+    block = module.ones((2, 2), dtype=module.float32)
+    x = BlockTensor([[1, 2]] * 2, {(1, 1): block})
+    result = einfold.einsum("ij,jk", x, x.conj() + x.permute())
+    assert type(result.blocks[1, 1]) is type(result.to_dense()) is type(block)
+    assert (float(result.norm()), float(result.dot(x))) == (8, 16)
+
+
+def test_a_compiled_function_may_contract_blocks() -> None:
+    torch = pytest.importorskip("torch")
+    x = BlockTensor([[1, 2]] * 2, {(1, 1): torch.ones(2, 2)})
+    compiled = torch.compile(lambda x: einfold.einsum("ij,jk", x, x).values.sum(), backend="eager")
+    assert compiled(x) == 8

@@ -15,7 +15,7 @@ Form = tuple[Structure | None, Sequence[int] | None, str, bool]
 FLOATS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 # NumPy takes microseconds to name a dtype.
-dtype_name = functools.lru_cache(64)(_kinds.dtype_name)
+dtype_name = functools.lru_cache(64, typed=True)(_kinds.dtype_name)
 
 
 class Resident:
