@@ -276,6 +276,16 @@ def test_gradients_agree_with_dense_ones(device: str) -> None:
             assert np.array_equal(gradient.numpy(force=True), whole), expression
 
 
+def test_a_gradient_keeps_a_limit_below_its_cotangent(device: str) -> None:
+    import torch
+
+    x = tensor(np.random.default_rng(10), "iaj", {"i": [20, 30], "a": [3, 4], "j": [10, 15]})
+    values = torch.tensor(x.values, device=device, requires_grad=True)
+    results = [einfold.einsum("iaj,kbj->ikab", *[x.with_values(values)] * 2, max_bytes=n) for n in (None, 200_000)]
+    assert results[0].values.nbytes > 200_000
+    assert torch.equal(*(torch.autograd.grad(result.values.sum(), values)[0] for result in results))
+
+
 def test_autograd_follows_blocks_to_any_order(device: str) -> None:
     import torch
 

@@ -22,7 +22,9 @@ def draw(*shapes: tuple[int, ...]) -> list[np.ndarray]:
     return [rng.random(shape) for shape in shapes]
 
 
-@pytest.mark.parametrize("name", ["_blocks.tensor", "_each", "_numpy_calls", "_opt_einsum_calls", "_optimizer", "_settings", "_tensor_calls"])
+@pytest.mark.parametrize(
+    "name", ["_blocks.tensor", "_each", "_numpy_calls", "_opt_einsum_calls", "_optimizer", "_settings", "_tensor_calls"]
+)
 def test_docstrings(name: str) -> None:
     outcome = doctest.testmod(importlib.import_module(f"einfold.{name}"))
     assert outcome.attempted and not outcome.failed

@@ -152,6 +152,27 @@ fn the_memory_limit_slices_or_refuses() {
 }
 
 #[test]
+fn a_large_product_on_the_cpu_runs_charge_by_charge() {
+    let (mut rng, charges): (_, Vec<i64>) = (Rng::with_seed(8), (0..8).collect());
+    let structure = BlockStructure::from_charges(&[[8; 8]; 4], &[&charges; 4], &[8], &[0]).unwrap();
+    // One charge is missing from the first operand, so the second's gradient is zero there.
+    let some = structure.blocks().map(|block| block.0).filter(|block| (block[0] + block[2]) % 8 != 3);
+    let operands = [BlockStructure::new(structure.sections(), some).unwrap(), structure.clone()]
+        .map(|own| BlockTensor::new(&own, draw(&[own.elements()], F64, &mut rng)).unwrap());
+    let (einsum, bytes) = (Einsum::parse("kjcb,akic->ijab").unwrap(), 8 * structure.elements());
+    // A limit that the whole product misses gives slices instead.
+    let [parts, slices] = [einsum.clone(), einsum.memory_limit(2 * bytes)]
+        .map(|einsum| einsum.plan_blocks(&descs(&operands), &Device::cpu()).unwrap());
+    assert!(std::thread::available_parallelism().unwrap().get() > 8 || parts.peak_memory() < 2 * bytes, "{parts}");
+    let run = |plan: &einfold::BlockPlan| {
+        let result = plan.run(&[operands[0].values(), operands[1].values()]).unwrap();
+        [plan.gradient(1).unwrap().run(&[operands[0].values(), &result]).unwrap(), result]
+            .map(|own| own.to_vec::<f64>())
+    };
+    assert!(run(&parts) == run(&slices));
+}
+
+#[test]
 fn gradients_are_adjoint_to_their_contraction() {
     for device in devices() {
         let mut rng = Rng::with_seed(4);
@@ -177,7 +198,7 @@ fn gradients_are_adjoint_to_their_contraction() {
 fn launches_do_not_grow_with_the_blocks() {
     for device in devices() {
         let plan = |count: i64| {
-            let (sections, charges): (Vec<_>, Vec<_>) = (0..count).map(|at| (4 + at as usize % 9, at % 5)).unzip();
+            let (sections, charges): (Vec<_>, Vec<_>) = (0..count).map(|at| (1 + at as usize % 5, at % 5)).unzip();
             let structure = BlockStructure::from_charges(&[&sections; 3], &[&charges; 3], &[5], &[0]).unwrap();
             let desc =
                 BlockDesc::new(&structure, einfold::TensorDesc::new(&[structure.elements()], F32).unwrap()).unwrap();

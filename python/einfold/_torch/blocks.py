@@ -32,10 +32,11 @@ class Contraction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         tensors = ctx.saved_tensors
-        conjugates = [tensor.conj() for tensor in tensors]
+        # A plan under a tight memory limit has no room to copy these itself.
+        cotangent, *conjugates = (x.resolve_conj().contiguous() for x in (cotangents[0], *(x.conj() for x in tensors)))
 
         def gradient(index: int) -> Any:
-            found = Contraction.apply(ctx.plan.gradient(index), *_replaced(conjugates, index, cotangents[0]))
+            found = Contraction.apply(ctx.plan.gradient(index), *_replaced(conjugates, index, cotangent))
             return (found if tensors[index].is_complex() else found.real).to(tensors[index].dtype)
 
         return None, *(

@@ -184,7 +184,12 @@ impl BlockPlan {
         let copies = spec.inputs.iter().enumerate().filter(|&(at, _)| needs_copy(at));
         let reserved =
             copies.map(|(_, input)| input.storage.shape().iter().product::<usize>().max(1) * own.dtype.size()).sum();
-        BlockPlan::cached(&Request { spec, reserved, given: None, ..*own }, dtype, &self.device)
+        let request = Request { spec, reserved, given: None, ..*own };
+        // Without room for those copies, a plan still serves operands that need none.
+        BlockPlan::cached(&request, dtype, &self.device).or_else(|error| match error {
+            Error::MemoryLimit { .. } => BlockPlan::cached(&Request { reserved: 0, ..request }, dtype, &self.device),
+            error => Err(error),
+        })
     }
 
     /// The blocks of the result. `None` for the gradient of a dense operand.

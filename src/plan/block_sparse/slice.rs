@@ -1,4 +1,4 @@
-//! Halves a block-sparse contraction along its modes until each part fits in memory.
+//! Cuts a block-sparse contraction into parts: until each keeps the memory limit, or further where that costs little.
 
 use super::Request;
 use crate::backend::Backend;
@@ -12,7 +12,10 @@ const MOST_HALVINGS: usize = 12;
 const MOST_OPTIONAL_HALVINGS: usize = 7;
 
 /// Slices that are not needed may be modelled to take so many times as long as the whole.
-const MOST_SLOWDOWN: f64 = 1.08;
+const MOST_SLOWDOWN: f64 = 1.15;
+
+/// The most parts that an independent product is cut into. Each looks at all blocks of one input while it is lowered.
+const MOST_PARTS: usize = 64;
 
 pub(super) struct Slicer<'a> {
     pub request: &'a Request,
@@ -71,8 +74,20 @@ impl Slicer<'_> {
             return if fits { Ok(slices) } else { Err(Error::MemoryLimit { limit, needed }) };
         }
         let price = |program: &TableProgram| program.tables.iter().map(|table| self.rates.of_table(table)).sum::<f64>();
+        let count = (self.peak(&whole) / self.rates.cached).min(MOST_PARTS);
+        if count > 1
+            && let parts @ [_, _, ..] = &operands.independent(count)[..]
+        {
+            let parts = parts.iter().map(|part| Ok(lower(part, self.pairs, None, (self.rates, dtype))?.0));
+            let (parts, bytes) = (parts.collect::<Result<Vec<_>>>()?, self.peak(&whole).saturating_add(reserved));
+            if parts.iter().all(|part| self.fits(part, bytes))
+                && parts.iter().map(price).sum::<f64>() <= MOST_SLOWDOWN * price(&whole)
+            {
+                return Ok(parts);
+            }
+        }
         // Where fine slices cost too much, coarse ones may not.
-        for preferred in [self.rates.preferred, self.rates.preferred.saturating_mul(4)] {
+        for preferred in [1, 2, 8].map(|factor| self.rates.preferred.saturating_mul(factor)) {
             let bounds = (preferred.saturating_add(reserved), MOST_OPTIONAL_HALVINGS);
             if !self.fits(&whole, bounds.0)
                 && self.halve(operands, &loads, bounds, &mut slices)?

@@ -1,47 +1,19 @@
 //! Walks the steps of an order, and gives each to the cheaper of the two kinds of table.
 
-use std::ops::Range;
-
 use super::builder::Builder;
+use super::operands::Operands;
 use super::pairing::Meeting;
 use super::pattern::Uses;
 use super::products;
 use super::rates::Rates;
-use super::stored::{Stored, clip};
+use super::stored::Stored;
 use super::sums::{Sum, Value};
 use super::table::{Kind, Problem, ProblemTable, TableProgram};
 use crate::error::{Error, Result};
-use crate::types::{DType, Mode};
+use crate::types::DType;
 
 /// No machine holds a tensor with more elements than this, and offsets into a smaller one cannot overflow.
 const MOST_ELEMENTS: f64 = (usize::MAX >> 8) as f64;
-
-/// The tensors of a contraction, or of a slice of it. None has an empty block.
-pub(crate) struct Operands {
-    pub sections: Vec<Vec<usize>>,
-    /// The inputs, and then the result.
-    tensors: Vec<Stored>,
-    /// The elements of the buffer of each.
-    arguments: Vec<usize>,
-}
-
-impl Operands {
-    pub fn new(sections: Vec<Vec<usize>>, tensors: &[Stored], arguments: Vec<usize>) -> Operands {
-        Operands {
-            tensors: tensors.iter().map(|tensor| tensor.clipped(&sections, None)).collect(),
-            sections,
-            arguments,
-        }
-    }
-
-    /// The part in which `mode` keeps to `range`.
-    pub fn slice(&self, mode: Mode, range: Range<usize>) -> Operands {
-        let (mut sections, (extents, skipped)) = (self.sections.clone(), clip(&self.sections[mode], range));
-        sections[mode] = extents;
-        let tensors = self.tensors.iter().map(|tensor| tensor.clipped(&sections, Some((mode, &skipped)))).collect();
-        Operands { sections, tensors, arguments: self.arguments.clone() }
-    }
-}
 
 /// Adds the table that clears the result's whole buffer.
 fn clear(target: &Stored, elements: usize, builder: &mut Builder<'_>) -> Result<()> {
@@ -60,12 +32,11 @@ pub(crate) fn lower(
     slice: Option<usize>,
     (rates, dtype): (&Rates, DType),
 ) -> Result<(TableProgram, Vec<f64>)> {
-    let Operands { sections, tensors, arguments } = operands;
+    let Operands { sections, tensors, arguments, has_gaps } = operands;
     let (inputs, target, elements) =
         (&tensors[..tensors.len() - 1], &tensors[tensors.len() - 1], arguments[tensors.len() - 1]);
     let mut builder = Builder::new(sections, rates, dtype);
-    let covered: usize = (0..target.pattern.count).map(|block| target.pattern.size(block, sections)).sum();
-    if slice.map_or(covered < elements, |number| number == 0) {
+    if slice.map_or(*has_gaps, |number| number == 0) {
         clear(target, elements, &mut builder)?;
     }
     let mut uses = Uses::new(sections.len(), tensors.iter().map(|tensor| &tensor.pattern.modes));

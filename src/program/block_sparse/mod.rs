@@ -6,6 +6,7 @@
 
 mod builder;
 mod lower;
+mod operands;
 mod pairing;
 mod pattern;
 mod products;
@@ -14,7 +15,8 @@ mod stored;
 mod sums;
 mod table;
 
-pub(crate) use lower::{Operands, lower};
+pub(crate) use lower::lower;
+pub(crate) use operands::Operands;
 pub(crate) use pairing::Meeting;
 pub(crate) use pattern::{Pattern, Sections, Uses};
 pub(crate) use rates::Rates;

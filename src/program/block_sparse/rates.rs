@@ -25,6 +25,8 @@ pub(crate) struct Rates {
     pub largest: usize,
     /// A run that would take more bytes is sliced if that costs little.
     pub preferred: usize,
+    /// The bytes of temporaries that stay in the cache. A product that falls into independent parts is cut to about that.
+    pub cached: usize,
     /// Whether temporaries may share a buffer.
     pub shares_arena: bool,
 }

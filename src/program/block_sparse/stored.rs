@@ -112,18 +112,25 @@ impl Stored {
         axes.try_fold(extent * stride, |next, (extent, own)| (own == next).then_some(extent * own)).map(|_| stride)
     }
 
-    /// The blocks that are not empty under `sections`. Along `mode`, each section has lost its first `skipped` elements.
-    pub fn clipped(&self, sections: &Sections, cut: Option<(Mode, &[usize])>) -> Stored {
-        let cut = cut.and_then(|(mode, skipped)| Some((self.pattern.axis(mode)?, skipped)));
-        let (mut pattern, mut offsets, mut strides) =
-            (Pattern::new(self.pattern.modes.clone()), Vec::new(), Vec::new());
-        for block in (0..self.pattern.count).filter(|&block| self.pattern.size(block, sections) > 0) {
-            let (coordinates, own) = (self.pattern.block(block), self.strides(block));
-            pattern.push(coordinates.iter().copied());
-            offsets.push(self.offsets[block] + cut.map_or(0, |(axis, skipped)| skipped[coordinates[axis]] * own[axis]));
-            strides.extend(own);
-        }
+    /// The tensor with only these blocks.
+    pub(super) fn only(&self, blocks: &[usize]) -> Stored {
+        let mut pattern = Pattern::new(self.pattern.modes.clone());
+        blocks.iter().for_each(|&block| pattern.push(self.pattern.block(block).iter().copied()));
+        let offsets = blocks.iter().map(|&block| self.offsets[block]).collect();
+        let strides = blocks.iter().flat_map(|&block| self.strides(block)).copied().collect();
         Stored { pattern: Rc::new(pattern), place: self.place, offsets, strides, order: self.order.clone() }
+    }
+
+    /// The blocks that are not empty under `sections`. Along `mode`, each section has lost its first `skipped` elements.
+    pub(super) fn clipped(&self, sections: &Sections, cut: Option<(Mode, &[usize])>) -> Stored {
+        let blocks: Vec<_> = (0..self.pattern.count).filter(|&block| self.pattern.size(block, sections) > 0).collect();
+        let mut clipped = self.only(&blocks);
+        if let Some((axis, skipped)) = cut.and_then(|(mode, skipped)| Some((self.pattern.axis(mode)?, skipped))) {
+            for (offset, &block) in clipped.offsets.iter_mut().zip(&blocks) {
+                *offset += skipped[self.pattern.block(block)[axis]] * self.strides(block)[axis];
+            }
+        }
+        clipped
     }
 }
 

@@ -25,6 +25,9 @@ const WORK_A_THREAD: [f64; 3] = [16e3, 32e3, 256e3];
 /// 350 MB of temporaries. Every run does so if the pool of blocks cannot keep its lease.
 const PREFERRED_BYTES: usize = 96 << 20;
 
+/// About a core's share of the last level of cache.
+const CACHED_BYTES_A_SEAT: usize = 2 << 20;
+
 /// The prices on a core with AVX-512 that has 8 GB/s of memory to itself, and does 25 multiply-adds of f64 in a nanosecond.
 pub(super) fn rates(dtype: DType) -> Rates {
     let parts = if dtype.is_complex() { 2.0 } else { 1.0 };
@@ -39,6 +42,7 @@ pub(super) fn rates(dtype: DType) -> Rates {
         part_terms: [[4096, 1 << 14], [1 << 14, 1 << 16], [2048, 1 << 18]],
         largest: usize::MAX,
         preferred: PREFERRED_BYTES,
+        cached: CACHED_BYTES_A_SEAT * super::seats(),
         shares_arena: true,
     }
 }

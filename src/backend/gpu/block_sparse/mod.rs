@@ -39,6 +39,7 @@ pub(crate) fn rates(limits: &Limits, dtype: DType, flops: f64, terms: usize) -> 
         part_terms: [64, 2048, 256].map(|fewest: usize| [fewest.min(terms), terms.min(1 << 16)]),
         largest: usize::MAX,
         preferred: usize::MAX,
+        cached: usize::MAX,
         shares_arena: true,
     }
 }
