@@ -117,6 +117,7 @@ pub(crate) struct TableProgram {
     /// None is empty.
     pub tables: Vec<ProblemTable>,
     /// The elements of each argument. The last is the result.
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code, reason = "only a GPU asks"))]
     pub arguments: Vec<usize>,
     pub temporaries: Vec<Temporary>,
     /// The bytes of each buffer that a run leases for its temporaries.
