@@ -13,8 +13,8 @@ const CAPACITY: usize = 512;
 
 #[cfg(test)]
 thread_local! {
-    /// How many pipelines this thread has made.
-    pub(super) static BUILT: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+    /// The kernels of which this thread has made pipelines.
+    pub(super) static BUILT: std::cell::RefCell<Vec<Kernel>> = const { std::cell::RefCell::new(Vec::new()) };
 }
 
 pub(super) struct Pipeline {
@@ -38,7 +38,7 @@ impl Context {
 
     fn build(&self, kernel: &Kernel) -> Result<Pipeline> {
         #[cfg(test)]
-        BUILT.set(BUILT.get() + 1);
+        BUILT.with_borrow_mut(|built| built.push(kernel.clone()));
         let has_int64 = self.device.features().contains(wgpu::Features::SHADER_INT64);
         let unrolls = self.device.adapter_info().device_type != wgpu::DeviceType::Cpu;
         self.compile(kernel, wgsl::source(kernel, wgsl::Target { has_int64, unrolls }))

@@ -189,8 +189,11 @@ fn a_piece_in_f64_ends_before_the_watchdog_on_a_small_card() {
 #[test]
 fn many_shapes_make_few_pipelines_in_the_callers_thread() {
     let Some(device) = gpu::tests::devices().find(|device| device.name().starts_with("wgpu")) else { return };
-    let (rng, mut seen, before) =
-        (&mut fastrand::Rng::with_seed(3), rustc_hash::FxHashSet::default(), super::pipeline::BUILT.get());
+    let (rng, mut seen, before) = (
+        &mut fastrand::Rng::with_seed(3),
+        rustc_hash::FxHashSet::default(),
+        super::pipeline::BUILT.with_borrow(Vec::len),
+    );
     while seen.len() < 300 {
         let most = rng.choice([1 << 10, 1 << 15, 1 << 19]).unwrap();
         let (expression, shapes) = gpu::tests::tiers::random_network(rng, most);
@@ -204,6 +207,53 @@ fn many_shapes_make_few_pipelines_in_the_callers_thread() {
         assert!(got == want, "{expression} {shapes:?}");
         seen.insert((expression, shapes));
     }
-    let built = super::pipeline::BUILT.get() - before;
+    let built = super::pipeline::BUILT.with_borrow(Vec::len) - before;
     assert!(built <= 30, "{built} pipelines");
+}
+
+#[test]
+fn shaders_translate_for_metal_and_dx12() {
+    use naga::back::{hlsl, msl};
+    use naga::valid::{Capabilities, ValidationFlags, Validator};
+
+    use crate::backend::gpu::print::wgsl;
+    use crate::{Device, Formula, TensorDesc};
+
+    let Some(device) = adapter().and_then(|_| Device::wgpu(0).ok()) else { return };
+    let texts = [
+        "Y[i,k] = gelu(sum[j](A[i,j] * A[k,j]))",
+        "Y[j] = sum[i](sin(A[i,j]))",
+        "Y[j,i] = A[i,j] * 2",
+        "Y[i,j] = softmax[j](A[i,j])",
+        "Y[i] = argmax[j](A[i,j])",
+        "Y[i,j] = sum[k](softmax[k](where(k <= i, sum[j](A[i,j] * A[k,j]), -inf)) * A[k,j])",
+        "Y[at[e]:i, j] = A[at[e], j] * e\n Z[i] = sum[j](Y[i,j] * A[i,j])",
+    ];
+    for (text, (dtype, specialize)) in
+        texts.into_iter().flat_map(|text| [(text, (DType::F32, true)), (text, (DType::BF16, false))])
+    {
+        let descs = [
+            ("A", TensorDesc::new(&[8192, 24], dtype).unwrap()),
+            ("at", TensorDesc::new(&[5000], DType::I32).unwrap()),
+        ];
+        let formula = Formula::parse(text).unwrap().specialize(specialize);
+        formula.plan(&descs[..1 + usize::from(text.contains("at["))], &device).unwrap();
+    }
+    let kernels = super::pipeline::BUILT.take();
+    for kernel in &kernels {
+        let source = wgsl::source(kernel, wgsl::Target { has_int64: false, unrolls: true });
+        let module = naga::front::wgsl::parse_str(&source).unwrap();
+        let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module).unwrap();
+        let options = msl::Options { lang_version: (2, 4), ..Default::default() };
+        let metal = msl::write_string(&module, &info, &options, &Default::default()).unwrap().1.entry_point_names;
+        let (options, pipeline) =
+            (hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() }, Default::default());
+        let dx12 = hlsl::Writer::new(String::new(), &options, &pipeline)
+            .write(&module, &info, None)
+            .unwrap()
+            .entry_point_names;
+        assert!(matches!((&metal[..], &dx12[..]), ([Ok(_)], [Ok(_)])), "{}: {metal:?}, {dx12:?}", kernel.name);
+    }
+    let names: std::collections::BTreeSet<_> = kernels.iter().map(|kernel| kernel.name).collect();
+    assert!(names.len() >= 10 && names.contains("sweep"), "{names:?}");
 }
