@@ -228,6 +228,29 @@ def test_charges_give_the_allowed_blocks() -> None:
     assert x.norm() ** 2 == pytest.approx(sum(math.prod(block.shape) for block in x.blocks.values()))
 
 
+def test_a_tensor_with_no_axis_is_its_number() -> None:
+    x = BlockTensor.from_dense(np.eye(5), [[2, 3]] * 2)
+    five, zero = einfold.einsum("ii", x), einfold.einsum("ii", x * 0)
+    assert five and not zero and zero == 0 and five != zero and zero < 1 <= five and five in {five}
+    assert [five + 1, 1 + five, five - 1, 1 - five, 10 / five, five**2, abs(-five)] == [6, 6, 4, -4, 2, 25, 5]
+    assert f"{five:.2f}" == "5.00" and f"{x}" == repr(x)
+    for refused in (bool, abs, lambda own: own == x, lambda own: own + 1):
+        with pytest.raises(TypeError, match="use `to_dense`"):
+            refused(x)
+
+
+def test_blocks_change_in_place_and_a_copy_does_not() -> None:
+    x = BlockTensor.from_dense(np.eye(3), [[1, 2]] * 2)
+    kept = x.copy()
+    x.blocks[0, 0] *= 2
+    x.blocks[1, 1] = 3
+    assert x.values.tolist() == [2, 3, 3, 3, 3] and kept.values.tolist() == [1, 1, 0, 0, 1]
+    with pytest.raises(KeyError):
+        x.blocks[0, 1] = 1
+    with pytest.raises(TypeError, match="charges must be integers"):
+        BlockTensor.from_charges([[1, 1]], [[-0.5, 0.5]])
+
+
 def test_arrays_of_tenpy_go_there_and_back() -> None:
     npc = pytest.importorskip("tenpy.linalg.np_conserved")
     leg = npc.LegCharge.from_qflat(npc.ChargeInfo([1, 2]), [[0, 0], [0, 0], [1, 1], [2, 0], [2, 0], [0, 0]]).bunch()[1]

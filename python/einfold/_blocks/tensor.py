@@ -1,8 +1,7 @@
 """The tensor that keeps only some of its blocks."""
 
-import numbers
 import operator
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,10 @@ import numpy as np
 from .. import _casting, _notation
 from .._native import BlockPlan, Structure, register_block_tensor
 from . import tenpy, values
+from .mapping import Blocks, Coordinates
+from .scalar import Scalar, is_number, on_numbers
 from .values import dtype_name
 
-Coordinates = tuple[int, ...]
 Sections = Iterable[Iterable[int]]
 
 
@@ -40,38 +40,7 @@ def _checked(dtype: Any) -> str:
     return name
 
 
-class Blocks(Mapping[Coordinates, Any]):
-    """From the coordinates of each block to a view of it, in the order of the coordinates."""
-
-    def __init__(self, structure: Structure, array: Any) -> None:
-        self._structure, self._array = structure, array
-
-    def __getitem__(self, coordinates: Coordinates) -> Any:
-        try:
-            found = self._structure.find(coordinates)
-        except (TypeError, OverflowError):
-            found = None
-        if found is None:
-            raise KeyError(coordinates)
-        return values.reshaped(self._array[found[0] : found[1]], found[2])
-
-    def __iter__(self) -> Iterator[Coordinates]:
-        return (block[0] for block in self._structure.blocks())
-
-    def __len__(self) -> int:
-        return len(self._structure)
-
-    def items(self) -> ItemsView[Coordinates, Any]:
-        return dict(values.views(self._array, self._structure)).items()
-
-    def values(self) -> ValuesView[Any]:
-        return dict(self.items()).values()
-
-    def __repr__(self) -> str:
-        return repr(dict(self.items()))
-
-
-class BlockTensor:
+class BlockTensor(Scalar):
     """A block-sparse tensor, which `einsum` and `contract` take. Blocks that are absent are zero.
 
     `sections` has the extents into which each axis is cut. `blocks` maps coordinates, which name a section of each
@@ -140,6 +109,8 @@ class BlockTensor:
         [(1, 0), (2, 1)]
         """
         axes = [np.asarray(axis) for axis in charges]
+        if any(np.size(own) and np.asarray(own).dtype.kind not in "iu" for own in (*axes, total)):
+            raise TypeError("charges must be integers; double those of half-integer spins")
         factors = max([np.size(total), np.size(moduli), *(axis.shape[1] for axis in axes if axis.ndim == 2)])
         total, moduli = (list(x) if np.ndim(x) else [x] * factors for x in (total, moduli))
         flat = [axis.ravel().tolist() for axis in axes]
@@ -189,7 +160,7 @@ class BlockTensor:
         return self._structure.sections
 
     @property
-    def blocks(self) -> Mapping[Coordinates, Any]:
+    def blocks(self) -> Blocks:
         """A view of each block by its coordinates. From NumPy's blocks on another device, they are read-only copies."""
         if not isinstance(self._values, values.Resident):
             return Blocks(self._structure, self._values)
@@ -233,6 +204,10 @@ class BlockTensor:
     def to(self, device: Any) -> "BlockTensor":
         """The tensor on another device. NumPy's blocks can go to "cuda[:N]" or "wgpu[:N]", and back to "cpu"."""
         return self if self._is_blank else self.with_values(values.moved(self._values, device))
+
+    def copy(self) -> "BlockTensor":
+        """A tensor that shares no memory with this one."""
+        return self if self._is_blank else self.permute(range(self.ndim))
 
     def astype(self, dtype: Any) -> "BlockTensor":
         """The tensor in another dtype."""
@@ -284,40 +259,29 @@ class BlockTensor:
         own = wide._values
         return own.norm() if hasattr(own, "norm") else abs(values.conjugate(own) @ own) ** 0.5
 
-    def item(self) -> Any:
-        """The number in a tensor with no axis."""
-        return self._scalar().item()
-
     def _scalar(self) -> Any:
         if self.ndim:
             raise TypeError("a block-sparse tensor with axes is no number and no dense array; use `to_dense`")
         return self.to_dense()
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.asarray(self._scalar(), dtype)
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __complex__(self) -> complex:
-        return complex(self.item())
-
-    def _combined(self, other: Any, operation: Callable[[Any, Any], Any]) -> "BlockTensor":
+    def _combined(self, other: Any, operation: Callable[[Any, Any], Any]) -> Any:
+        if not isinstance(other, BlockTensor):
+            return on_numbers(operation)(self, other)
         structure, arrays = self._aligned(other)
         return BlockTensor._of(structure, operation(*arrays), self._legs or other._legs)
 
-    def __add__(self, other: "BlockTensor") -> "BlockTensor":
-        return self._combined(other, operator.add) if isinstance(other, BlockTensor) else NotImplemented
+    def __add__(self, other: Any) -> Any:
+        return self._combined(other, operator.add)
 
-    def __radd__(self, other: Any) -> "BlockTensor":
+    def __radd__(self, other: Any) -> Any:
         # Python's `sum` starts from 0.
-        return self if type(other) is int and other == 0 else NotImplemented
+        return self if type(other) is int and other == 0 else self._combined(other, operator.add)
 
-    def __sub__(self, other: "BlockTensor") -> "BlockTensor":
-        return self._combined(other, operator.sub) if isinstance(other, BlockTensor) else NotImplemented
+    def __sub__(self, other: Any) -> Any:
+        return self._combined(other, operator.sub)
 
     def _scaled(self, number: Any, operation: Callable[[Any, Any], Any]) -> "BlockTensor":
-        if not isinstance(number, numbers.Number) and getattr(number, "shape", None) != ():
+        if not is_number(number):
             return NotImplemented  # type: ignore[no-any-return]
         number = number._scalar() if isinstance(number, BlockTensor) else number
         # A scalar of NumPy would widen the dtype, which one of Python does not.
