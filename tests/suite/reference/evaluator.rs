@@ -72,6 +72,12 @@ fn smooth(name: &str, x: f64) -> (f64, f64) {
     }
 }
 
+/// Adds as a tree. One by one, a few hundred equal terms would lose more than the engine is allowed to.
+fn pairwise_sum(values: &[f64]) -> f64 {
+    let (left, right) = values.split_at(values.len() / 2);
+    if values.len() <= 2 { values.iter().sum() } else { pairwise_sum(left) + pairwise_sum(right) }
+}
+
 fn has_empty_extreme(tree: &Tree, extents: &[usize]) -> bool {
     match tree {
         Tree::Call(_, operands) => operands.iter().any(|operand| has_empty_extreme(operand, extents)),
@@ -275,7 +281,7 @@ impl<'a> Evaluator<'a> {
             "sum" | "mean" => {
                 let weight = if name == "sum" { 1.0 } else { 1.0 / values.len() as f64 };
                 let size: f64 = values.iter().map(|value| value.abs()).sum();
-                self.derived(weight * values.iter().sum::<f64>(), weight * size, parents(&|_| weight))
+                self.derived(weight * pairwise_sum(&values), weight * size, parents(&|_| weight))
             }
             "prod" => {
                 let others = |at: usize| values[..at].iter().chain(&values[at + 1..]).product();
