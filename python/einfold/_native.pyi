@@ -6,11 +6,14 @@ import numpy as np
 
 __all__ = [
     "DTYPES",
+    "BlockPlan",
+    "Constants",
     "Device",
     "FormulaPlan",
     "PathError",
     "Plan",
     "Signature",
+    "Structure",
     "Tensor",
     "__version__",
     "are_plain_tensors",
@@ -27,6 +30,8 @@ __all__ = [
     "formula_names",
     "formula_results",
     "get_num_threads",
+    "register_block_tensor",
+    "resident",
     "set_num_threads",
     "set_plan_cache_bytes",
     "sparse_formula",
