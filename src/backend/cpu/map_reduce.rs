@@ -1,6 +1,6 @@
 //! The map and reduce families, which run any step: a block at a time, one operator after another, within the cache.
 
-use super::cache::{L1_BLOCK_BYTES, LINE};
+use super::cache::{LINE, l1_block_bytes};
 use super::cascade::{self, Cascade};
 use super::cost::{BLOCK_CYCLES, Cost, PASS_BYTES_A_CYCLE, START_CYCLES, SplitK, traffic};
 use super::gather::Gatherer;
@@ -68,7 +68,7 @@ pub(super) struct Plan {
 impl Plan {
     pub fn new(isa: Isa, step: &Step) -> Plan {
         let is_lone = matches!(&step.inputs[..], [input] if input.is_plain()) && step.terms() > 1;
-        let bytes = if is_lone && step.bytes() > LONE_INPUT_BYTES as f64 { L1_BLOCK_BYTES } else { BLOCK_BYTES };
+        let bytes = if is_lone && step.bytes() > LONE_INPUT_BYTES as f64 { l1_block_bytes() } else { BLOCK_BYTES };
         let all = grow(step, bytes / widest(step));
         let largest = step.inputs.iter().map(|input| &input.access).max_by_key(|access| step.elements(access));
         let mut kept = Tiling { cuts: all.cuts[..step.kept].iter().rev().copied().collect() };

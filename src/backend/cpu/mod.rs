@@ -199,7 +199,7 @@ impl Backend for Cpu {
     }
 
     fn cores(&self) -> Option<Cores> {
-        Some(Cores { count: seats(), cache_bytes: cache::L2_BYTES })
+        Some(Cores { count: seats(), cache_bytes: cache::l2_bytes() })
     }
 
     fn on_cores(&self, most: usize, work: &(dyn Fn() + Sync)) {

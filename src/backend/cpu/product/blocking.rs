@@ -4,7 +4,7 @@
 
 use super::microkernel::VectorAxis;
 use super::plan::{A, B, BATCH, C, COLUMNS, OWNERS, Plan, ROWS, TERMS, accesses, lane_bundle, nearest};
-use crate::backend::cpu::cache::{L1_BLOCK_BYTES, L1_WAY_BYTES, L1_WAYS, L2_PANEL_BYTES, LINE};
+use crate::backend::cpu::cache::{LINE, l1_block_bytes, l1_way_bytes, l1_ways, l2_panel_bytes};
 use crate::backend::cpu::tiling::{BlockShape, Tiling, leading_run, run_length, volume};
 use crate::program::{Access, Step};
 
@@ -63,8 +63,8 @@ const TIDY_DEPTH: usize = 32;
 /// Large matrices that are interleaved must be packed several at a time. Their panels may spill into the L3 cache,
 /// since gathering them again would cost more.
 pub(super) fn panel_bytes(bytes: f64, entries: usize, along: VectorAxis) -> usize {
-    let most = L2_PANEL_BYTES * if along == VectorAxis::Columns { entries.min(MOST_INTERLEAVED) } else { 1 };
-    most.min(bytes as usize / PANEL_DIVISOR).max(L1_BLOCK_BYTES)
+    let most = l2_panel_bytes() * if along == VectorAxis::Columns { entries.min(MOST_INTERLEAVED) } else { 1 };
+    most.min(bytes as usize / PANEL_DIVISOR).max(l1_block_bytes())
 }
 
 /// Shapes the block of a bundle: about `most` elements, in the order of `first`, with whole lines of `second` too.
@@ -112,14 +112,14 @@ fn is_scattered(access: &Access, terms: &BlockShape) -> bool {
     let size = access.dtype.size();
     let along_terms = run_length(terms, access) * size >= LINE;
     let span: usize = terms.iter().map(|&(axis, e)| access.strides[axis].unsigned_abs() * size * (e - 1)).sum();
-    !along_terms && span > L1_BLOCK_BYTES && 2 * volume(terms) > places(access, terms.iter().map(|&(axis, _)| axis))
+    !along_terms && span > l1_block_bytes() && 2 * volume(terms) > places(access, terms.iter().map(|&(axis, _)| axis))
 }
 
 /// How many lines the L1 cache can hold of those that `axes` step through. Lines a large power of two apart compete for
 /// the ways of a few sets.
 fn places(access: &Access, axes: impl Iterator<Item = usize>) -> usize {
     let alignment = axes.map(|axis| (access.strides[axis] * access.dtype.size() as isize).trailing_zeros()).min();
-    L1_WAYS * (L1_WAY_BYTES >> alignment.unwrap_or(0).clamp(LINE.ilog2(), L1_WAY_BYTES.ilog2()))
+    l1_ways() * (l1_way_bytes() >> alignment.unwrap_or(0).clamp(LINE.ilog2(), l1_way_bytes().ilog2()))
 }
 
 impl Plan {
@@ -147,7 +147,7 @@ impl Plan {
                 let (reuse, size) = (reuse[tensor] / vectors, access.dtype.size());
                 let is_untidy =
                     || leading_run(&shapes[TERMS], access) * size < 2 * LINE && volume(&shapes[TERMS]) > TIDY_DEPTH;
-                step.elements(access) > L1_BLOCK_BYTES / size
+                step.elements(access) > l1_block_bytes() / size
                     && (reuse > SCATTERED_REUSE && is_scattered(access, &shapes[TERMS])
                         || reuse > TIDYING_REUSE[tensor] && is_untidy())
             };
@@ -195,9 +195,9 @@ impl Plan {
             self.tilings[TERMS].cuts.iter().map(|cut| cut.axis).find(|&axis| tensors[tensor].strides[axis] == 1)
         };
         let disagree = along == VectorAxis::Terms
-            && step.elements(tensors[orders[TERMS][1]]) > L2_PANEL_BYTES
+            && step.elements(tensors[orders[TERMS][1]]) > l2_panel_bytes()
             && first_term(A) != first_term(B);
-        let streams_terms = first_term(A).is_some() && step.elements(tensors[A]) > L2_PANEL_BYTES;
+        let streams_terms = first_term(A).is_some() && step.elements(tensors[A]) > l2_panel_bytes();
         // Where the batch continues the short rows of a streamed `A`, a block takes enough of it to read long runs.
         let is_continued = along == VectorAxis::Terms && m > FEW_ROWS && nearest(&self.tilings[BATCH], tensors[A]) == k;
         let continued = if is_continued { LONG_RUN_BYTES / size / k } else { 0 };
@@ -236,7 +236,7 @@ impl Plan {
             tiling.volume()
         };
         let matrices = m.saturating_mul(k).saturating_add(k.saturating_mul(n)).saturating_add(m.saturating_mul(n));
-        let fitting = L1_BLOCK_BYTES / size / matrices;
+        let fitting = l1_block_bytes() / size / matrices;
         let entries =
             shape(BATCH, fitting.min(MOST_ENTRIES).max(continued), if along == VectorAxis::Batch { lanes } else { 1 });
         let element = entries * size;
@@ -248,7 +248,7 @@ impl Plan {
                 // With few rows `B` is read only once, and long runs matter more than long sums.
                 let streams = m <= FEW_ROWS && columns_are_dense;
                 let deepest = match (streams, shares) {
-                    (true, _) => (L1_BLOCK_BYTES / element / n).clamp(LEAST_DEPTH, DEPTH),
+                    (true, _) => (l1_block_bytes() / element / n).clamp(LEAST_DEPTH, DEPTH),
                     (false, true) => SHARED_DEPTH,
                     (false, false) => DEPTH,
                 };
@@ -259,13 +259,14 @@ impl Plan {
                     && entries == 1
                     && m > LEAST_HEIGHT
                     && n > micro_panel
-                    && depth * micro_panel * size > L1_BLOCK_BYTES;
+                    && depth * micro_panel * size > l1_block_bytes();
                 let width = if is_deep {
                     // One tile wide, a block streams from the L2 cache as one run. No edge should be one vector,
                     // which three at a time would leave of four or ten.
                     shape(COLUMNS, lanes * if matches!(vectors, 4 | 10) { 2 } else { 3 }, lanes)
                 } else {
-                    let width = (L1_BLOCK_BYTES / element / depth).clamp(micro_panel, MOST_MICRO_PANELS * micro_panel);
+                    let width =
+                        (l1_block_bytes() / element / depth).clamp(micro_panel, MOST_MICRO_PANELS * micro_panel);
                     shape(
                         COLUMNS,
                         width,
@@ -280,7 +281,7 @@ impl Plan {
                 let room = if shares {
                     SHARED_ROW_BYTES / element
                 } else {
-                    (size.min(8) * L1_BLOCK_BYTES / 2 / element).min(panel)
+                    (size.min(8) * l1_block_bytes() / 2 / element).min(panel)
                 };
                 let height = (room / depth.max(width)).clamp(LEAST_HEIGHT, MOST_HEIGHT);
                 // Rows that exceed a block by at most half are not cut.
@@ -292,26 +293,29 @@ impl Plan {
             }
             VectorAxis::Batch => {
                 let least = if entries > 2 * lanes { k.min(BATCH_DEPTH) } else { LEAST_DEPTH };
-                let deepest = (L1_BLOCK_BYTES / 4 / element).max(least);
+                let deepest = (l1_block_bytes() / 4 / element).max(least);
                 // Each term is a stream of its own through the L1 cache, and streams that share a set evict each other.
                 let depth = shape(TERMS, if entries > 2 * lanes { deepest.min(term_places) } else { deepest }, 1);
-                let width =
-                    shape(COLUMNS, (2 * L1_BLOCK_BYTES / element / depth).max(BATCH_TILE_COLUMNS), BATCH_TILE_COLUMNS);
-                shape(ROWS, (2 * L1_BLOCK_BYTES / element / depth.max(width)).max(TILE_ROWS), TILE_ROWS);
+                let width = shape(
+                    COLUMNS,
+                    (2 * l1_block_bytes() / element / depth).max(BATCH_TILE_COLUMNS),
+                    BATCH_TILE_COLUMNS,
+                );
+                shape(ROWS, (2 * l1_block_bytes() / element / depth.max(width)).max(TILE_ROWS), TILE_ROWS);
             }
             VectorAxis::Terms => {
                 // What is read once need not fit the L1 cache, and comes faster in long runs.
                 let room = match (m, n) {
-                    _ if disagree => 4 * L1_BLOCK_BYTES,
-                    (1, 1) if streams_terms => 4 * L1_BLOCK_BYTES,
-                    (_, 1) if streams_terms => 2 * L1_BLOCK_BYTES,
-                    _ => L1_BLOCK_BYTES,
+                    _ if disagree => 4 * l1_block_bytes(),
+                    (1, 1) if streams_terms => 4 * l1_block_bytes(),
+                    (_, 1) if streams_terms => 2 * l1_block_bytes(),
+                    _ => l1_block_bytes(),
                 };
                 let depth = shape(TERMS, room / element / (n.min(DOT_TILE_COLUMNS) + 1), lanes);
-                let width = shape(COLUMNS, (L1_BLOCK_BYTES / element / depth).max(DOT_TILE_COLUMNS), 1);
+                let width = shape(COLUMNS, (l1_block_bytes() / element / depth).max(DOT_TILE_COLUMNS), 1);
                 shape(
                     ROWS,
-                    (2 * L1_BLOCK_BYTES / element / depth.max(width)).clamp(TILE_ROWS, MOST_DOT_HEIGHT),
+                    (2 * l1_block_bytes() / element / depth.max(width)).clamp(TILE_ROWS, MOST_DOT_HEIGHT),
                     TILE_ROWS,
                 );
             }

@@ -4,7 +4,7 @@ use super::blocking::panel_bytes;
 use super::catalogue::{KernelSet, cover};
 use super::microkernel::{CHAINED_SUMS, UNROLLED, VectorAxis};
 use super::plan::{A, B, BATCH, C, COLUMNS, Kernels, MOST_ACROSS, Plan, ROWS, TERMS, accesses, lane_bundle};
-use crate::backend::cpu::cache::{L1_BLOCK_BYTES, LINE};
+use crate::backend::cpu::cache::{LINE, l1_block_bytes};
 use crate::backend::cpu::copy::TRANSPOSED_BYTE_CYCLES;
 use crate::backend::cpu::cost::{Cost, MEMORY_BYTES_A_CYCLE, SplitK, overlapped, traffic};
 use crate::backend::cpu::isa::Isa;
@@ -124,7 +124,7 @@ impl Plan {
             }
             cycles += BAND_CYCLES;
         }
-        if columns > widest && !(widest * self.set.bytes).is_multiple_of(LINE) && terms * 2 * LINE > L1_BLOCK_BYTES {
+        if columns > widest && !(widest * self.set.bytes).is_multiple_of(LINE) && terms * 2 * LINE > l1_block_bytes() {
             cycles *= SHARED_LINE_SLOWDOWN;
         }
         MACRO_KERNEL_CYCLES + cycles * entries as f64
@@ -208,7 +208,7 @@ impl Plan {
                     C => epilogue_cycles(step),
                     _ => prologue_cycles(step, &step.inputs[self.inputs[tensor]]),
                 };
-                let moves = if sizes[tensor] > L1_BLOCK_BYTES / 2 { EVICTING_SLOWDOWN * moves } else { moves };
+                let moves = if sizes[tensor] > l1_block_bytes() / 2 { EVICTING_SLOWDOWN * moves } else { moves };
                 compute += blocks * (moves + PACK_CYCLES + passes * layouts[tensor].len as f64);
             }
             let size = access.dtype.size();

@@ -4,7 +4,7 @@ use super::catalogue::cover;
 use super::cost::CHAINED_TERMS;
 use super::microkernel::{self, Index, Operands, Region, Tables, UNROLLED, VectorAxis};
 use super::plan::{A, B, BATCH, C, COLUMNS, Plan, ROWS, TERMS, accesses, lane_bundle};
-use crate::backend::cpu::cache::{L1_BLOCK_BYTES, LINE};
+use crate::backend::cpu::cache::{LINE, l1_block_bytes};
 use crate::backend::cpu::table::Pool;
 use crate::backend::cpu::tiling::BlockShape;
 use crate::program::Step;
@@ -126,7 +126,7 @@ impl Plan {
         };
 
         // Where `B`'s block is too large for the L1 cache, all rows use one micro-panel of it before the next is read.
-        let by_strip = terms.len() * columns.len() * self.set.bytes > L1_BLOCK_BYTES && batch.len() == 1;
+        let by_strip = terms.len() * columns.len() * self.set.bytes > l1_block_bytes() && batch.len() == 1;
         let pitch = terms.get(1).map_or(0, |term| term.b);
         let is_even = self.along == VectorAxis::Columns
             && terms.len() >= 2 * UNROLLED

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::assembler::Constant;
 use super::lanes::{self, Instruction, VECTOR, Vectors};
 use super::plan::{Load, Plan, Stage};
-use crate::backend::cpu::cache::L2_BYTES;
+use crate::backend::cpu::cache::l2_bytes;
 use crate::backend::cpu::cost::SplitK;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::kernel::{Kernel, KernelArgs, ORIGINS, share};
@@ -149,7 +149,7 @@ impl Plan {
             works,
             unpackers: outputs.map(unpacker).zip(if totals > 0 { head } else { 0 }..).collect(),
             patterns,
-            are_kept: bytes <= L2_BYTES,
+            are_kept: bytes <= l2_bytes(),
             cycles: self.cycles as usize,
             states: self.states,
             fields: head + totals,

@@ -6,7 +6,7 @@ use smallvec::smallvec;
 
 use super::assembler::{Assembler, COPY, Constant, binary};
 use super::lanes::{Function, Instruction, VECTOR, Vectors};
-use crate::backend::cpu::cache::L1_BLOCK_BYTES;
+use crate::backend::cpu::cache::l1_block_bytes;
 use crate::backend::cpu::cost::{self, Cost, START_CYCLES, SplitK};
 use crate::backend::cpu::planner::{Planner, StepPlan};
 use crate::program::sweep::{self, Band, RowState, Swept};
@@ -283,7 +283,7 @@ impl Plan {
         let tall = even(rows, MOST_VECTORS * VECTOR / size, VECTOR / size);
         // Square tiles follow the edge of a band most closely.
         let wide = match swept.sweep.band {
-            Band::EVERYWHERE => even(columns, MOST_COLUMNS.min(L1_BLOCK_BYTES / (tall * size)), 1),
+            Band::EVERYWHERE => even(columns, MOST_COLUMNS.min(l1_block_bytes() / (tall * size)), 1),
             _ => columns.min(MOST_VECTORS * VECTOR / size),
         };
         let mut asm = Assembler::new(planner.isa, step.compute, [tall * size / VECTOR, wide]);
