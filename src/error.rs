@@ -182,6 +182,11 @@ pub enum Error {
     #[error("{}: {reason}", file.display())]
     #[non_exhaustive]
     File { file: PathBuf, reason: String },
+
+    /// A profile or a file of timings is damaged, or is of another version or another device.
+    #[error("cannot use {}: {reason}", file.display())]
+    #[non_exhaustive]
+    Profile { file: PathBuf, reason: String },
 }
 
 impl Error {

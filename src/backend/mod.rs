@@ -8,6 +8,8 @@ mod fence;
 pub(crate) mod gpu;
 mod host;
 mod machine;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) mod profile;
 pub(crate) mod stop;
 #[cfg(feature = "wgpu")]
 pub(crate) mod wgpu;

@@ -89,7 +89,8 @@ impl Quoted {
     /// The key of a note on disk that this program's kernels are there too. A false one only costs a compilation.
     fn note(&self) -> String {
         let (program, context) = (FxBuildHasher.hash_one(&self.program.groups), &self.queue.card.context);
-        format!("specialised {program:016x}, {}, driver {}", context.product, context.version)
+        let profile = context.hardware.weights.profile.digest();
+        format!("specialised {program:016x}, profile {profile:016x}, {}, driver {}", context.product, context.version)
     }
 }
 

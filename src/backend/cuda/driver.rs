@@ -9,6 +9,8 @@ use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
 
 use super::hardware::Hardware;
 use super::lock;
+use super::tile::weights::{BUILT_IN, Weights};
+use crate::backend::profile::Profile;
 use crate::error::{Error, Result};
 
 /// A handle that the driver or cuBLASLt gave out.
@@ -111,7 +113,14 @@ pub(crate) fn start() -> Result<u32> {
     Ok(version as u32)
 }
 
-fn measure(attribute: impl Fn(sys::CUdevice_attribute) -> usize) -> Hardware {
+/// The weights of this kind of card, from its stored profile if it has one. A card is opened once, so they are kept for good.
+fn weights(product: &str) -> Result<&'static Weights> {
+    let stored = Profile { device: product.into(), ..BUILT_IN.profile.clone() }.stored()?;
+    let weights = stored.map(Weights::new).transpose().map_err(Error::descriptor)?;
+    Ok(weights.map_or(&*BUILT_IN, |weights| Box::leak(Box::new(weights))))
+}
+
+fn measure(attribute: impl Fn(sys::CUdevice_attribute) -> usize, weights: &'static Weights) -> Hardware {
     let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     let arch = (major * 10 + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)) as u32;
     let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).max(1);
@@ -126,6 +135,7 @@ fn measure(attribute: impl Fn(sys::CUdevice_attribute) -> usize) -> Hardware {
         cache_bytes: attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
         shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN).max(48 << 10),
         fast_f64: attribute(CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO) == 2,
+        weights,
     }
 }
 
@@ -152,15 +162,16 @@ impl Context {
             unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) };
             value as usize
         };
+        let product: String = CStr::from_bytes_until_nul(&product).unwrap_or_default().to_string_lossy().into();
         Ok(Context {
             handle: Handle(handle),
             ordinal,
             name: format!("cuda:{ordinal}"),
-            product: CStr::from_bytes_until_nul(&product).unwrap_or_default().to_string_lossy().into(),
             version,
             total_memory,
             has_pools: attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0,
-            hardware: measure(attribute),
+            hardware: measure(attribute, weights(&product)?),
+            product,
             recordings: RwLock::default(),
             retired: Mutex::default(),
         })

@@ -1,5 +1,7 @@
 //! What the cost model and the kernel generators know of a card, as plain data.
 
+use super::tile::weights::Weights;
+
 /// One card. Nothing here changes between runs, so plans repeat.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Hardware {
@@ -15,6 +17,8 @@ pub(crate) struct Hardware {
     pub shared_bytes: usize,
     /// Whether tensor cores multiply f64 as fast as the ordinary cores multiply f32.
     pub fast_f64: bool,
+    /// The weights of the tile kernel's cost model.
+    pub weights: &'static Weights,
 }
 
 /// Seconds between two short kernels on one stream.
@@ -77,6 +81,7 @@ impl Hardware {
             cache_bytes: 50 << 20,
             shared_bytes: kibibytes << 10,
             fast_f64: matches!(arch, 80 | 90 | 100),
+            weights: &super::tile::weights::BUILT_IN,
         }
     }
 }

@@ -58,7 +58,9 @@ pub(crate) fn fastest(card: &'static Card, group: &Group, workspace: usize) -> O
     let estimates: Vec<_> = routes.iter().map(|route| route.estimate).collect();
     let (version, alone) = (env!("CARGO_PKG_VERSION"), tune::alone(group));
     let stamp = &card.kernels.toolchain(&card.context).ok()?.stamp;
-    let key = format!("tuning for einfold {version}, {stamp}\n{:?}\n{estimates:?}", alone.groups);
+    let profile = card.model.hardware.weights.profile.digest();
+    let key =
+        format!("tuning for einfold {version}, {stamp}, profile {profile:016x}\n{:?}\n{estimates:?}", alone.groups);
     let stored = card.kernels.disk.as_ref().and_then(|disk| String::from_utf8(disk.read(&key)?).ok()?.parse().ok());
     let index = stored.or_else(|| {
         let index = race(card, group, workspace)?;

@@ -1,4 +1,9 @@
-//! The cost of a tiling: features of its work, times weights, for each resource of the card.
+//! The features of a tiling's work, which `weights` turns into a time.
+//!
+//! A new feature is a variant of [`Feature`] before the last, its amount in [`Features::new`], and a line in
+//! `profiles/h100.json` for each resource that it takes.
+
+use serde::{Deserialize, Serialize};
 
 use super::atom::Math;
 use super::problem::{A, B, C, Problem};
@@ -79,8 +84,9 @@ impl Traffic {
 }
 
 /// What a tiling asks of the card. All but the cycles of device memory are for the busiest multiprocessor.
-#[derive(Clone, Copy, PartialEq)]
-enum Feature {
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Feature {
     /// Cycles of the tensor cores at their peak, for each kind of `Math`.
     Half,
     Warpgroup,
@@ -147,21 +153,26 @@ enum Feature {
     RegisterWaits,
 }
 
-use Feature::*;
-
 const FEATURES: usize = Feature::RegisterWaits as usize + 1;
 
-struct Features {
-    amounts: [f64; FEATURES],
+#[derive(Clone, Debug)]
+pub(crate) struct Features {
+    pub amounts: [f64; FEATURES],
     /// The blocks that share a multiprocessor, and the warps in each.
-    blocks: f64,
-    warps: f64,
+    pub blocks: f64,
+    pub warps: f64,
     /// The items that each block takes.
-    waves: f64,
+    pub waves: f64,
+}
+
+impl Default for Features {
+    fn default() -> Features {
+        Features { amounts: [0.0; FEATURES], blocks: 1.0, warps: 1.0, waves: 1.0 }
+    }
 }
 
 impl Features {
-    fn new(
+    pub(super) fn new(
         problem: &Problem,
         tiling: &Tiling,
         hardware: &Hardware,
@@ -282,102 +293,4 @@ impl Features {
         }
         Features { amounts, blocks, warps, waves }
     }
-
-    fn cycles(&self, weights: &[(Feature, f64)]) -> f64 {
-        weights.iter().map(|&(feature, weight)| self.amounts[feature as usize] * weight).sum()
-    }
-}
-
-// The cycles that each feature takes of each resource, fitted to timings of thousands of tilings on an H100.
-const TENSOR_CORES: &[(Feature, f64)] =
-    &[(Half, 1.65), (Warpgroup, 1.09), (Bf16x3, 1.42), (TmaBf16x3, 1.15), (Double, 1.13), (Tf32, 1.65)];
-const SHARED_MEMORY: &[(Feature, f64)] = &[
-    (Fragments, 0.795),
-    (ReadSectors, 0.0806),
-    (ReadLines, 0.543),
-    (Reads, 2.59),
-    (ViaRegisters, 2.76),
-    (Rewritten, 22.3),
-    (Scattered, 1.68),
-    (WriteLines, 0.521),
-    (Writes, 0.674),
-    (Staged, 2.3),
-    (Conversions, 0.337),
-];
-const CACHE: &[(Feature, f64)] = &[
-    (ReadSectors, 0.447),
-    (ReadLines, 1.04),
-    (TmaLines, 0.5),
-    (MisalignedRows, 3.1),
-    (WriteSectors, 0.794),
-    (PartialSectors, 6.14),
-    (DirectPartialSectors, 0.0966),
-    (Scattered, 6.13),
-    (Rewritten, 11.2),
-    (WriteLines, 0.654),
-];
-const MEMORY: &[(Feature, f64)] = &[
-    (ReadMemory, 1.05),
-    (WriteMemory, 1.09),
-    (ReadRuns, 2.12),
-    (WriteRuns, 19.3),
-    (ReadEvictions, 0.0899),
-    (WriteEvictions, 0.423),
-    (PartialMemory, 0.6),
-];
-const BLOCK: &[(Feature, f64)] = &[
-    (Half, 0.777),
-    (Warpgroup, 0.0937),
-    (Bf16x3, 0.334),
-    (Double, 0.752),
-    (Fragments, 0.0411),
-    (ReadSectors, 0.0385),
-    (ReadLines, 0.924),
-    (Scattered, 1.16),
-    (Rewritten, 6.95),
-    (WriteSectors, 0.15),
-    (IdleSectors, 0.108),
-    (WriteLines, 0.119),
-    (Staged, 1.63),
-    (WriteMemory, 0.1),
-    (ReadMemory, 0.0193),
-    (Conversions, 0.107),
-    (Tf32, 0.777),
-    // This weight is not fitted: a multiprocessor issues four instructions a cycle.
-    (Functions, 0.25),
-];
-const WARP: &[(Feature, f64)] = &[
-    (Steps, 136.0),
-    (Items, 34.7),
-    (Reads, 10.0),
-    (ViaRegisters, 6.58),
-    (Rewritten, 20.6),
-    (Writes, 1.58),
-    (RealignedWrites, 60.0),
-    (Direct, 1.89),
-    (Staged, 1.43),
-    (Fragments, 0.24),
-];
-const LATENCY: &[(Feature, f64)] = &[(CachedLines, 65.7), (Waits, 1560.0), (RegisterWaits, 973.0)];
-
-/// The share of a wave that the last blocks add to the time, and the time of a launch. Both were fitted with the
-/// weights.
-const TAIL: f64 = 0.004;
-const START_SECONDS: f64 = 3.0e-6;
-
-/// The modelled time, with the launch but with no second pass.
-pub(super) fn seconds(
-    problem: &Problem,
-    tiling: &Tiling,
-    hardware: &Hardware,
-    split_k: usize,
-    raster: Option<&Raster>,
-) -> f64 {
-    let features = Features::new(problem, tiling, hardware, split_k, raster);
-    // A block does one thing after another, and only other blocks fill the gaps.
-    let serial = (features.cycles(BLOCK) + features.cycles(WARP) / features.warps) / features.blocks;
-    let resources = [TENSOR_CORES, SHARED_MEMORY, CACHE, MEMORY, LATENCY].map(|weights| features.cycles(weights));
-    // The resources overlap, but not perfectly, which a 4-norm stands for.
-    let busy = resources.into_iter().chain([serial]).map(|cycles| cycles.powi(4)).sum::<f64>().sqrt().sqrt();
-    busy * (1.0 + TAIL / features.waves) / hardware.clock + START_SECONDS
 }

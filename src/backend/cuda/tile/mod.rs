@@ -21,6 +21,7 @@ pub(super) mod tests;
 mod thread_map;
 mod tiling;
 mod tma;
+pub(crate) mod weights;
 
 pub(crate) use atom::Math;
 pub(crate) use jump::strided;

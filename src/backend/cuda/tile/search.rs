@@ -1,11 +1,14 @@
 //! Finds the tilings with the lowest modelled time.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashSet;
 
 use super::atom::Math;
+use super::cost::Features;
 use super::problem::{A, B, C, COUNT_LIMIT, Problem};
+use super::raster;
 use super::tiling::{G, K, Knobs, M, N, ROLES, Tiling};
-use super::{cost, raster};
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::gpu::Schedule;
 use crate::program::Step;
@@ -18,6 +21,9 @@ pub(crate) struct Choice {
     pub schedule: Schedule,
     /// The columns of tiles in a group of the rasterisation, if there is one.
     pub raster_width: Option<usize>,
+    /// What it was priced by.
+    #[allow(dead_code, reason = "only a calibration reads them")]
+    pub features: Arc<Features>,
     pub seconds: f64,
 }
 
@@ -71,9 +77,10 @@ fn price(problem: &Problem, knobs: Knobs, hardware: &Hardware) -> Option<Choice>
         return None;
     }
     let raster = raster::raster(problem, &tiling, hardware, split_k);
-    let seconds = cost::seconds(problem, &tiling, hardware, split_k, raster.as_ref());
+    let features = Arc::new(Features::new(problem, &tiling, hardware, split_k, raster.as_ref()));
+    let seconds = hardware.weights.seconds(&features, hardware.clock);
     let (math, schedule) = (problem.math, problem.schedule.clone());
-    Some(Choice { knobs, math, schedule, raster_width: raster.map(|raster| raster.width), seconds })
+    Some(Choice { knobs, math, schedule, raster_width: raster.map(|raster| raster.width), features, seconds })
 }
 
 impl Climb<'_> {

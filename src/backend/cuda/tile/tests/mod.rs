@@ -37,7 +37,8 @@ pub(crate) fn random_choice(step: &Step, math: Math, hardware: &Hardware, rng: &
             tma: rng.u8(..4) > 0,
             realigns: rng.bool(),
         };
-        let choice = Choice { knobs, math, schedule: schedule.clone(), raster_width: None, seconds: 0.0 };
+        let (schedule, features) = (schedule.clone(), Default::default());
+        let choice = Choice { knobs, math, schedule, raster_width: None, features, seconds: 0.0 };
         if Tiling::new(&choice.problem(step), &knobs, hardware).is_some() {
             return Choice { raster_width: rng.bool().then(|| rng.usize(1..4)), ..choice };
         }

@@ -1,0 +1,102 @@
+//! The time of a tiling: its features, times a profile's weights, for each resource of the card.
+//!
+//! The weight `cache.read_lines` is the cycles of the resource `cache` that one of the feature `read_lines` takes.
+
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+use serde::de::value::{Error, StrDeserializer};
+
+use super::cost::{Feature, Features};
+use crate::backend::profile::Profile;
+
+/// The weights of a card that has no profile of its own. They count cycles, so the card's reported clock, bandwidth and
+/// rates turn them into its times.
+pub(crate) static BUILT_IN: LazyLock<Weights> = LazyLock::new(|| {
+    let profile = Profile::parse(include_str!("../../../../profiles/h100.json"));
+    profile.and_then(Weights::new).expect("the tests read the built-in profile")
+});
+
+/// What a tiling keeps busy.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Resource {
+    TensorCores,
+    SharedMemory,
+    Cache,
+    Memory,
+    /// Waiting for copies, which only deeper prefetching shortens.
+    Latency,
+    /// What a block does one after another, and what its warps share out.
+    Block,
+    Warp,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Weights {
+    pub profile: Profile,
+    terms: Vec<(Resource, Feature, f64)>,
+    /// The share of a wave that the last blocks add to the time.
+    tail: f64,
+    /// The time of a launch.
+    start_seconds: f64,
+}
+
+/// The variant with this name.
+pub(crate) fn named<'a, T: Deserialize<'a>>(name: &str) -> Option<T> {
+    T::deserialize(StrDeserializer::<Error>::new(name)).ok()
+}
+
+impl Weights {
+    pub fn new(profile: Profile) -> Result<Weights, String> {
+        let (mut terms, mut tail, mut start_seconds) = (Vec::new(), 0.0, 0.0);
+        for (name, &weight) in &profile.weights {
+            match name.as_str() {
+                "tail" => tail = weight,
+                "start_seconds" => start_seconds = weight,
+                _ => {
+                    let term = |(resource, feature)| Some((named(resource)?, named(feature)?, weight));
+                    terms.push(name.split_once('.').and_then(term).ok_or_else(|| format!("`{name}` is no weight"))?);
+                }
+            }
+        }
+        Ok(Weights { profile, terms, tail, start_seconds })
+    }
+
+    /// The modelled time at `clock` cycles a second, with the launch but with no second pass.
+    pub fn seconds(&self, features: &Features, clock: f64) -> f64 {
+        let mut cycles = [0.0; Resource::Warp as usize + 1];
+        for &(resource, feature, weight) in &self.terms {
+            cycles[resource as usize] += features.amounts[feature as usize] * weight;
+        }
+        let [shared @ .., block, warp] = cycles;
+        // A block does one thing after another, and only other blocks fill the gaps.
+        let serial = (block + warp / features.warps) / features.blocks;
+        // The resources overlap, but not perfectly, which a 4-norm stands for.
+        let busy = shared.into_iter().chain([serial]).map(|cycles| cycles.powi(4)).sum::<f64>().sqrt().sqrt();
+        busy * (1.0 + self.tail / features.waves) / clock + self.start_seconds
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_feature_has_a_built_in_weight() {
+        for feature in 0..Features::default().amounts.len() {
+            assert!(BUILT_IN.terms.iter().any(|term| term.1 as usize == feature && term.2 > 0.0), "feature {feature}");
+        }
+    }
+
+    #[test]
+    fn resources_overlap_and_blocks_share_their_serial_work() {
+        let weights = [("cache.reads", 3.0), ("block.reads", 2.0), ("warp.steps", 4.0), ("start_seconds", 1.0)];
+        let weights = Weights::new(Profile::new("cuda", "a card", weights)).unwrap();
+        let mut features = Features { blocks: 2.0, warps: 4.0, ..Features::default() };
+        features.amounts[Feature::Reads as usize] = 10.0;
+        features.amounts[Feature::Steps as usize] = 40.0;
+        // The cache takes 30 cycles, and so does (20 + 160 / 4) / 2.
+        assert!((weights.seconds(&features, 10.0) - (3.0 * 2f64.powf(0.25) + 1.0)).abs() < 1e-12);
+    }
+}
