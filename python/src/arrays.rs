@@ -12,7 +12,7 @@ use pyo3::sync::PyOnceLock;
 use smallvec::SmallVec;
 
 /// Each dtype under the name that NumPy, PyTorch, CuPy and JAX share.
-pub const NAMES: [(DType, &str); 15] = [
+pub const NAMES: [(DType, &str); 17] = [
     (DType::Bool, "bool"),
     (DType::I8, "int8"),
     (DType::I16, "int16"),
@@ -22,6 +22,8 @@ pub const NAMES: [(DType, &str); 15] = [
     (DType::U16, "uint16"),
     (DType::U32, "uint32"),
     (DType::U64, "uint64"),
+    (DType::F8E4M3, "float8_e4m3fn"),
+    (DType::F8E5M2, "float8_e5m2"),
     (DType::F16, "float16"),
     (DType::BF16, "bfloat16"),
     (DType::F32, "float32"),
@@ -62,8 +64,13 @@ fn dtype(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
     if descr.is_native_byteorder() == Some(false) {
         return None;
     }
-    let is_bfloat16 = || descr.itemsize() == 2 && descr.typeobj().name().is_ok_and(|name| name == "bfloat16");
-    of_kind(descr.kind(), descr.itemsize()).or_else(|| is_bfloat16().then_some(DType::BF16))
+    // The floats of `ml_dtypes` are known by their names alone.
+    let by_name = || {
+        let own = descr.typeobj().name().ok()?;
+        let is_it = |&dtype: &DType| dtype.size() == descr.itemsize() && own == name(dtype);
+        [DType::BF16, DType::F8E4M3, DType::F8E5M2].into_iter().find(is_it)
+    };
+    of_kind(descr.kind(), descr.itemsize()).or_else(by_name)
 }
 
 /// The origin and the descriptor, unless the dtype, the byte order or the alignment rules out borrowing the array.

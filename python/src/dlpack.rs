@@ -157,6 +157,8 @@ fn dtype(&Raw { code, bits, lanes, .. }: &Raw) -> PyResult<DType> {
         4 if bits == 16 => Some(DType::BF16),
         5 => of_kind(b'c'),
         6 => of_kind(b'b'),
+        10 if bits == 8 => Some(DType::F8E4M3),
+        12 if bits == 8 => Some(DType::F8E5M2),
         _ => None,
     };
     dtype.ok_or_else(|| PyTypeError::new_err(format!("DLPack dtype {code} of {lanes}×{bits} bits is not supported")))

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use einfold::{Einsum, Order, Precision, Search, Semiring};
 
-use crate::device;
 use crate::error::{Failure, Outcome};
+use crate::{arrays, device};
 
 /// NumPy's and opt_einsum's memory limit, which gives way where no plan meets it.
 #[derive(Clone, Copy)]
@@ -40,6 +40,7 @@ impl Configured {
                 "tf32" => einsum = einsum.precision(Precision::Tf32),
                 "rescale" => einsum = einsum.rescale(true),
                 "semiring" => einsum = einsum.semiring(Semiring::from_name(value).ok_or_else(|| invalid(pair))?),
+                "dtype" => einsum = einsum.result_dtype(arrays::named(value).map_err(|_| invalid(pair))?),
                 "min_slices" => einsum = einsum.min_slices(number(value)?),
                 "max_bytes" => max_bytes = Some(number(value)?),
                 "max_elements" if value == "max_input" => soft_limit = Some(SoftLimit::MaxInput),

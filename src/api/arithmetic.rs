@@ -13,7 +13,7 @@ fn beside<T: Element + Into<Scalar>>(tensor: &Tensor, number: T, binary: Binary)
     let dtype = match T::DTYPE {
         kind if kind.is_complex() && own.real().is_float() => DType::promote([own, DType::C64]),
         kind if kind.is_complex() => DType::C128,
-        _ if own.real().is_float() => own,
+        _ if own.real().is_float() => own.promoted(),
         kind if kind.is_float() || binary == Binary::Divide => DType::F64,
         kind if kind.is_integer() && own == DType::Bool => DType::I64,
         _ => own,

@@ -85,6 +85,22 @@ pub fn contract_into(
     unsafe { plan.ended(ending(plan, &scalars)?)?.run(&bindings, &scalars, None) }
 }
 
+/// A row-major copy of `operand` on its device, in its own dtype.
+pub(super) fn copy_of(operand: &dyn Operand) -> Result<Tensor> {
+    in_own_dtype("...", operand, operand.lend()?.desc().shape())
+}
+
+/// [`contract`] of one operand into a result of this shape, which keeps the operand's dtype even if that is fp8.
+pub(super) fn in_own_dtype(expression: &str, operand: &dyn Operand, shape: &[usize]) -> Result<Tensor> {
+    let loan = operand.lend()?;
+    if !loan.desc().dtype().is_fp8() {
+        return contract(expression, &[operand]);
+    }
+    let mut result = Tensor::uninitialised(&TensorDesc::new(shape, loan.desc().dtype())?, loan.device)?;
+    contract_into(expression, &[operand], 1, 0, &mut result)?;
+    Ok(result)
+}
+
 /// Borrows the inputs, and returns the device that they are all on.
 #[inline(always)]
 fn lend<'a>(inputs: &[&'a dyn Operand], loans: &mut Loans<'a>) -> Result<&'a Device> {

@@ -5,11 +5,12 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
-use super::{Device, Tensor, contract, contract_into};
+use super::contract::copy_of;
+use super::{Device, Tensor, contract_into};
 use crate::error::{Error, Result};
 use crate::plan::check_dtypes;
 use crate::spec::TensorDesc;
-use crate::types::{DType, Extents, Label, Scalar};
+use crate::types::{DType, Extents, Fp8, Label, Scalar};
 
 impl Tensor {
     /// A row-major tensor of ones.
@@ -32,7 +33,7 @@ impl Tensor {
     /// # Errors
     /// As for [`Tensor::zeros`], and [`Error::UnsupportedDType`] if the dtype cannot hold the value. Floats round.
     pub fn full(shape: &[usize], value: impl Into<Scalar>, dtype: DType, device: &Device) -> Result<Tensor> {
-        contract("...", &[&Tensor::scalar(value.into(), dtype, device)?.broadcast(shape)?])
+        copy_of(&Tensor::scalar(value.into(), dtype, device)?.broadcast(shape)?)
     }
 
     /// The identity matrix with `extent` rows.
@@ -126,7 +127,9 @@ impl Tensor {
             }
             shape[axis] = shape[axis].saturating_add(own[axis]);
         }
-        let dtype = DType::promote(tensors.iter().map(|tensor| tensor.dtype()));
+        let mut dtypes = tensors.iter().map(|tensor| tensor.dtype());
+        let promoted = DType::promote(dtypes.clone());
+        let dtype = dtypes.next().filter(|&first| dtypes.all(|other| other == first)).unwrap_or(promoted);
         check_dtypes(device.backend().as_ref(), [dtype].into_iter())?;
         let (mut whole, mut start) = (Tensor::uninitialised(&TensorDesc::new(&shape, dtype)?, device)?, 0);
         for &tensor in &tensors {
@@ -164,6 +167,8 @@ fn encode(value: Scalar, dtype: DType, element: &mut [u8]) {
         DType::I16 | DType::U16 => element.copy_from_slice(&(whole as u16).to_ne_bytes()),
         DType::I32 | DType::U32 => element.copy_from_slice(&(whole as u32).to_ne_bytes()),
         DType::I64 | DType::U64 => element.copy_from_slice(&whole.to_ne_bytes()),
+        DType::F8E4M3 => element[0] = Fp8::E4M3.encode(re),
+        DType::F8E5M2 => element[0] = Fp8::E5M2.encode(re),
         DType::F16 => element.copy_from_slice(&f16::from_f64(re).to_ne_bytes()),
         DType::BF16 => element.copy_from_slice(&bf16::from_f64(re).to_ne_bytes()),
         DType::F32 => element.copy_from_slice(&(re as f32).to_ne_bytes()),
@@ -191,6 +196,8 @@ fn check_holds(dtype: DType, value: Scalar) -> Result<()> {
 
 fn significand_bits(dtype: DType) -> Result<u32> {
     match dtype.real() {
+        DType::F8E4M3 => Ok(Fp8::E4M3.fraction_bits + 1),
+        DType::F8E5M2 => Ok(Fp8::E5M2.fraction_bits + 1),
         DType::F16 => Ok(f16::MANTISSA_DIGITS),
         DType::BF16 => Ok(bf16::MANTISSA_DIGITS),
         DType::F32 => Ok(f32::MANTISSA_DIGITS),

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::plan::{ContractionPlan, Options};
 use crate::spec::{Contraction, TensorDesc};
 use crate::syntax::{self, Expression};
-use crate::types::{Precision, Semiring};
+use crate::types::{DType, Precision, Semiring};
 
 /// How a plan's result lies in memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,6 +43,7 @@ pub struct Einsum {
     pub(super) expression: Expression,
     pub(super) strict: bool,
     pub(super) layout: ResultLayout,
+    pub(super) dtype: Option<DType>,
     pub(super) precision: Precision,
     pub(super) semiring: Semiring,
     pub(super) options: Options,
@@ -52,7 +53,7 @@ pub struct Einsum {
 impl Einsum {
     fn new(expression: Expression) -> Einsum {
         let ((layout, precision, semiring, constants), options) = (Default::default(), Options::explicit());
-        Einsum { expression, strict: false, layout, precision, semiring, options, constants }
+        Einsum { expression, strict: false, layout, dtype: None, precision, semiring, options, constants }
     }
 
     /// Parses NumPy's notation, with parentheses and labels beyond ASCII.
@@ -87,6 +88,21 @@ impl Einsum {
     pub fn result_layout(mut self, layout: ResultLayout) -> Einsum {
         self.options.free_layout = layout == ResultLayout::Free;
         self.layout = layout;
+        self
+    }
+
+    /// The dtype of the result; unless set, the one that the operands promote to. Operands are widened to it as they are
+    /// read, with no copy. A narrower float rounds the finished sums.
+    ///
+    /// ```
+    /// use einfold::{DType, Device, Einsum, Tensor};
+    /// let a = Tensor::from_vec(vec![100i8, -100], &[2])?;
+    /// let plan = Einsum::parse("i,i")?.result_dtype(DType::I32).plan(&[a.desc(), a.desc()], &Device::cpu())?;
+    /// assert_eq!(plan.run(&[&a, &a])?.to_vec::<i32>()?, [20_000]);
+    /// # Ok::<(), einfold::Error>(())
+    /// ```
+    pub fn result_dtype(mut self, dtype: DType) -> Einsum {
+        self.dtype = Some(dtype);
         self
     }
 
@@ -144,6 +160,7 @@ impl Einsum {
 
     pub(super) fn bind(&self, inputs: &[TensorDesc]) -> Result<Contraction> {
         let mut spec = Contraction::new(&self.expression, inputs, self.strict)?;
+        self.dtype.map_or(Ok(()), |dtype| spec.set_result_dtype(dtype))?;
         spec.precision = self.precision;
         spec.set_semiring(self.semiring)?;
         let result = &spec.output.desc;

@@ -232,7 +232,8 @@ impl Tensor {
     /// # Errors
     /// [`Error::Axis`], [`Error::UnsupportedDType`] unless the elements are real floats, or a failure of the device.
     pub fn softmax(&self, axis: usize) -> Result<Tensor> {
-        let spec = RowOperation::softmax(&self.window.desc, axis, &TensorDesc::new(self.shape(), self.dtype())?)?;
+        let spec =
+            RowOperation::softmax(&self.window.desc, axis, &TensorDesc::new(self.shape(), self.dtype().promoted())?)?;
         run_fresh(spec, &self.lend()?).map(|mut outputs| outputs.remove(0))
     }
 
@@ -282,7 +283,7 @@ impl Tensor {
     /// # Errors
     /// [`Error::UnsupportedDType`] if the dtype cannot hold the factor, or a failure of the device.
     pub fn scale(&self, factor: impl Into<Scalar>) -> Result<Tensor> {
-        elementwise(&[self], Unary::Identity, None, factor.into(), self.dtype())
+        elementwise(&[self], Unary::Identity, None, factor.into(), self.dtype().promoted())
     }
 
     /// `binary` of each element and its fellow in `other`. Shapes broadcast and dtypes promote as in NumPy, so integers

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{Device, Tensor, ViewMut, contract};
+use super::contract::copy_of;
+use super::{Device, Tensor, ViewMut};
 use crate::error::{Error, Result};
 use crate::spec::TensorDesc;
 use crate::types::DType;
@@ -125,7 +126,7 @@ impl Mirrored {
         state.stale.extend(state.current.extract_if(.., |copy| copy.device() != device));
         let copy = state.current.first_mut().ok_or(Error::NeverWritten)?;
         if copy.is_shared() {
-            *copy = contract("...", &[copy])?;
+            *copy = copy_of(copy)?;
         }
         change(&mut copy.view_mut()?)
     }

@@ -3,7 +3,7 @@
 use bytemuck::pod_collect_to_vec as elements;
 use half::{bf16, f16};
 
-use crate::types::DType;
+use crate::types::{DType, Fp8};
 
 /// The text of each element in `bytes`. A float has the fewest digits that identify it, up to `decimals` after the point.
 pub(super) fn numerals(bytes: &[u8], dtype: DType, decimals: Option<usize>) -> Vec<String> {
@@ -23,12 +23,19 @@ pub(super) fn numerals(bytes: &[u8], dtype: DType, decimals: Option<usize>) -> V
         DType::U16 => return integers::<u16>(bytes),
         DType::U32 => return integers::<u32>(bytes),
         DType::U64 => return integers::<u64>(bytes),
+        DType::F8E4M3 => bytes.iter().map(|&code| Fp8::E4M3.decode(code).into()).collect(),
+        DType::F8E5M2 => bytes.iter().map(|&code| Fp8::E5M2.decode(code).into()).collect(),
         DType::F16 => widened::<f16>(bytes),
         DType::BF16 => widened::<bf16>(bytes),
         DType::F32 | DType::C64 => widened::<f32>(bytes),
         DType::F64 | DType::C128 => widened::<f64>(bytes),
     };
-    let style = Style { dtype: dtype.real(), decimals: decimals.unwrap_or(usize::MAX), plus: "" };
+    // The shortest text that identifies an 8-bit float is far from it, so those are shown as the f32 that they equal.
+    let style = Style {
+        dtype: if dtype.is_fp8() { DType::F32 } else { dtype.real() },
+        decimals: decimals.unwrap_or(usize::MAX),
+        plus: "",
+    };
     if !dtype.is_complex() {
         return style.column(&values);
     }

@@ -2,7 +2,8 @@
 
 use std::ptr::NonNull;
 
-use super::{Device, Einsum, Tensor, View, contract};
+use super::contract::copy_of;
+use super::{Device, Einsum, Tensor, View};
 use crate::backend::Memory;
 use crate::error::Result;
 use crate::plan::check_dtypes;
@@ -64,7 +65,7 @@ impl View<'_> {
         let filled =
             moving.iter().try_fold(1, |next, &(extent, stride)| (stride.unsigned_abs() == next).then(|| next * extent));
         let (Memory::Host(base), true) = (self.memory, filled == Some(span)) else {
-            return contract("...", &[self])?.to(device);
+            return copy_of(self)?.to(device);
         };
         let size = desc.dtype().size();
         // SAFETY: the view borrows every element of its span, which is not empty.

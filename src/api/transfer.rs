@@ -1,7 +1,8 @@
 //! Tensors of zeros, and copies of a tensor: dense, on another device, or as plain vectors.
 
+use super::contract::{copy_of, in_own_dtype};
 use super::tensor::host_exhausted;
-use super::{Device, Tensor, contract};
+use super::{Device, Tensor};
 use crate::backend::Memory;
 use crate::error::{Error, Result};
 use crate::plan::check_dtypes;
@@ -18,7 +19,7 @@ impl Tensor {
         let len = TensorDesc::new(shape, dtype)?.len();
         // A sum of no terms, which reads nothing.
         let nothing = Tensor::uninitialised(&TensorDesc::new(&[len, 0], dtype)?, device)?;
-        contract("ij->i", &[&nothing])?.reshape(shape)
+        in_own_dtype("ij->i", &nothing, &[len])?.reshape(shape)
     }
 
     /// A row-major tensor on the CPU with a copy of `bytes`, which are in the machine's byte order. For bool, any byte
@@ -45,7 +46,7 @@ impl Tensor {
     /// [`Error::OutOfMemory`], or a failure of the device.
     pub fn contiguous(&self) -> Result<Tensor> {
         let desc = &self.window.desc;
-        if desc.is_row_major() && !desc.is_conjugated() { Ok(self.clone()) } else { contract("...", &[self]) }
+        if desc.is_row_major() && !desc.is_conjugated() { Ok(self.clone()) } else { copy_of(self) }
     }
 
     /// This tensor if it is on `device`; otherwise a copy there. A dense or broadcast tensor keeps its strides, and one

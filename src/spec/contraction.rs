@@ -115,10 +115,25 @@ impl Contraction {
         })
     }
 
-    /// Gives the result the strides of `desc`, which must have its shape and dtype.
+    /// Gives the result this dtype. The arithmetic widens to it; only a real float may be rounded to a narrower one.
+    pub fn set_result_dtype(&mut self, dtype: DType) -> Result<()> {
+        let own = self.output.desc.dtype();
+        let common = DType::promote(self.inputs.iter().map(|input| input.desc.dtype()).chain([dtype]));
+        if common != dtype && !(common.is_float() && dtype.is_float()) {
+            return Err(Error::UnsupportedDType { dtype, reason: format!("it cannot hold a result of {own}") });
+        }
+        (self.compute, self.intermediate) =
+            (common.accumulator(), if common == DType::F16 { DType::F32 } else { common });
+        self.output.desc = TensorDesc::new(self.output.desc.shape(), dtype)?;
+        Ok(())
+    }
+
+    /// Gives the result the strides of `desc`, which must have its shape and dtype. An fp8 output asks for a result
+    /// that is summed in f32 to be rounded to it.
     pub fn set_output(&mut self, desc: &TensorDesc) -> Result<()> {
         let own = &self.output.desc;
-        if (desc.shape(), desc.dtype()) != (own.shape(), own.dtype()) {
+        let rounds = desc.dtype().is_fp8() && self.compute == DType::F32;
+        if desc.shape() != own.shape() || (desc.dtype() != own.dtype() && !rounds) {
             let expected = format!("{}{:?}", own.dtype(), own.shape());
             return Err(Error::OutputMismatch { expected, actual: desc.to_string() });
         }

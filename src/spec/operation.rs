@@ -120,7 +120,7 @@ impl Description {
         }
         let mut operation = self.bind_modes()?;
         let core = &mut operation.core;
-        let dtype = self.compute.unwrap_or_else(|| self.natural_dtype());
+        let dtype = self.compute.unwrap_or_else(|| self.natural_dtype()).promoted();
         (core.compute, core.precision) = (dtype.accumulator(), self.precision);
         core.intermediate = if dtype == DType::F16 { DType::F32 } else { dtype };
         match &self.kind {

@@ -45,7 +45,7 @@ fn check_output(desc: &TensorDesc, shape: &[usize], dtype: Option<DType>) -> Res
 
 /// The float that NumPy takes for `exp` of this dtype.
 pub(crate) fn inexact(dtype: DType) -> DType {
-    if dtype.real().is_float() { dtype } else { DType::promote([dtype, DType::F16]) }
+    if dtype.real().is_float() { dtype.promoted() } else { DType::promote([dtype, DType::F16]) }
 }
 
 impl AxisReduction {
@@ -66,6 +66,7 @@ impl AxisReduction {
             Reduce::Sum | Reduce::Product if dtype.is_integer() && !dtype.is_signed_integer() => DType::U64,
             Reduce::Sum | Reduce::Product if exact => DType::I64,
             Reduce::Mean | Reduce::LogSumExp if exact => DType::F64,
+            Reduce::Sum | Reduce::Product | Reduce::Mean | Reduce::LogSumExp => dtype.promoted(),
             Reduce::Any | Reduce::All => DType::Bool,
             Reduce::MaxAbs => dtype.real(),
             _ => dtype,
@@ -133,7 +134,7 @@ impl RowOperation {
         if !input.dtype().is_float() {
             return Err(Error::UnsupportedDType { dtype: input.dtype(), reason: "softmax needs a real float".into() });
         }
-        check_output(values, input.shape(), Some(input.dtype()))?;
+        check_output(values, input.shape(), Some(input.dtype().promoted()))?;
         let (input, values) = (input.clone(), values.clone());
         Ok(RowOperation { reduction: None, axes: smallvec::smallvec![axis], input, values, indices: None })
     }

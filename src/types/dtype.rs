@@ -36,18 +36,24 @@ pub enum DType {
     C64,
     /// A complex number of two f64.
     C128,
+    /// An 8-bit float with 3 bits of fraction, up to 448, with NaN and no infinity: `float8_e4m3fn` in other libraries.
+    /// It is for storage: it is accumulated in f32, and promotes to bf16.
+    F8E4M3,
+    /// An 8-bit float with 2 bits of fraction, up to 57344. It is for storage too.
+    F8E5M2,
 }
 
 use DType::*;
 
 impl DType {
     /// Every dtype.
-    pub const ALL: &'static [DType] = &[Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, C64, C128];
+    pub const ALL: &'static [DType] =
+        &[Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, C64, C128, F8E4M3, F8E5M2];
 
     /// The bytes that one element takes.
     pub const fn size(self) -> usize {
         match self {
-            Bool | I8 | U8 => 1,
+            Bool | I8 | U8 | F8E4M3 | F8E5M2 => 1,
             I16 | U16 | F16 | BF16 => 2,
             I32 | U32 | F32 => 4,
             I64 | U64 | F64 | C64 => 8,
@@ -57,8 +63,10 @@ impl DType {
 
     /// The short name, such as `bf16` or `c128`.
     pub const fn name(self) -> &'static str {
-        ["bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "c64", "c128"]
-            [self as usize]
+        [
+            "bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "c64", "c128",
+            "f8e4m3", "f8e5m2",
+        ][self as usize]
     }
 
     /// The dtype with this short name.
@@ -73,7 +81,21 @@ impl DType {
 
     /// Whether this is a real floating-point type.
     pub const fn is_float(self) -> bool {
-        matches!(self, F16 | BF16 | F32 | F64)
+        matches!(self, F16 | BF16 | F32 | F64) || self.is_fp8()
+    }
+
+    pub(crate) const fn is_fp8(self) -> bool {
+        matches!(self, F8E4M3 | F8E5M2)
+    }
+
+    /// Whether this is an 8-bit number: an integer or a float.
+    pub(crate) const fn is_byte(self) -> bool {
+        matches!(self, I8 | U8) || self.is_fp8()
+    }
+
+    /// The dtype of what is computed from this one alone. fp8 lacks the range for that.
+    pub(crate) const fn promoted(self) -> DType {
+        if self.is_fp8() { BF16 } else { self }
     }
 
     pub(crate) const fn is_signed_integer(self) -> bool {
@@ -95,10 +117,11 @@ impl DType {
 
     /// The type in which arithmetic on this one is done.
     pub(crate) const fn accumulator(self) -> DType {
-        if matches!(self, F16 | BF16) { F32 } else { self }
+        if matches!(self.promoted(), F16 | BF16) { F32 } else { self }
     }
 
     /// The dtype of a result, as `numpy.result_type` gives it: all at once, not in pairs. bf16 with f16 gives f32.
+    /// fp8 gives f16 beside f16, and otherwise counts as bf16.
     ///
     /// ```
     /// use einfold::DType;
@@ -125,8 +148,8 @@ impl DType {
             return match (float.max(2 * signed.max(unsigned)), complex) {
                 (..=4, true) => C64,
                 (_, true) => C128,
+                (..=2, _) if !half => BF16,
                 (2, _) if !brain => F16,
-                (2, _) if !half => BF16,
                 (..=4, _) => F32,
                 _ => F64,
             };
@@ -166,12 +189,16 @@ mod tests {
             (&[F64, C64], C128),
             (&[BF16, I8], BF16),
             (&[BF16, F16], F32),
+            (&[F8E4M3, F8E5M2], BF16),
+            (&[F8E4M3, I8], BF16),
+            (&[F8E5M2, F16], F16),
+            (&[F8E4M3, I16], F32),
         ];
         for &(dtypes, want) in table {
             assert_eq!(DType::promote(dtypes.iter().copied()), want, "{dtypes:?}");
         }
         for &dtype in DType::ALL {
-            assert_eq!(DType::promote([dtype]), dtype);
+            assert_eq!(DType::promote([dtype]), dtype.promoted());
             assert_eq!(DType::from_name(dtype.name()), Some(dtype));
         }
     }

@@ -3,6 +3,7 @@
 mod algebra;
 mod dtype;
 mod element;
+mod fp8;
 mod label;
 mod layout;
 pub(crate) mod limits;
@@ -12,6 +13,7 @@ mod scalar;
 pub use algebra::{Reduce, Semiring};
 pub use dtype::DType;
 pub use element::Element;
+pub(crate) use fp8::Fp8;
 pub use label::Label;
 pub(crate) use label::{Mode, Modes};
 pub(crate) use layout::{Extents, Layout, Strides};

@@ -8,6 +8,7 @@ mod reference;
 
 mod api;
 mod block_sparse;
+mod bytes;
 #[cfg(feature = "cli")]
 mod cli;
 #[cfg(feature = "cuda")]

@@ -240,13 +240,14 @@ mod files {
     #[test]
     fn every_dtype_survives_every_format_that_holds_it() {
         let folder = tempfile::tempdir().unwrap();
-        for (name, lacking) in [("a.npy", DType::BF16), ("a.npz", DType::BF16), ("a.safetensors", DType::C128)] {
+        let narrow = &[DType::BF16, DType::F8E4M3, DType::F8E5M2][..];
+        for (name, lacking) in [("a.npy", narrow), ("a.npz", narrow), ("a.safetensors", &[DType::C128])] {
             let path = folder.path().join(name);
             for &dtype in DType::ALL {
                 let tensor = counting(&[2, 3], DType::U8, &Device::cpu()).cast(dtype).unwrap().transpose().unwrap();
                 assert_eq!(tensor.save(&path), TensorFile::check_destination(&path, dtype));
-                assert_eq!(matches!(tensor.save(&path), Err(Error::File { .. })), dtype == lacking);
-                if dtype != lacking {
+                assert_eq!(matches!(tensor.save(&path), Err(Error::File { .. })), lacking.contains(&dtype));
+                if !lacking.contains(&dtype) {
                     let read = Tensor::load(&path).unwrap();
                     assert_eq!((read.shape(), read.dtype(), read.to_bytes()), (&[3, 2][..], dtype, tensor.to_bytes()));
                 }

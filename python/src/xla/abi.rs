@@ -16,7 +16,7 @@ pub const RESOURCE_EXHAUSTED: c_int = 8;
 pub const INTERNAL: c_int = 13;
 
 /// The numbers of `XLA_FFI_DataType`.
-pub const DTYPES: [(c_int, DType); 15] = [
+pub const DTYPES: [(c_int, DType); 17] = [
     (1, DType::Bool),
     (2, DType::I8),
     (3, DType::I16),
@@ -32,6 +32,8 @@ pub const DTYPES: [(c_int, DType); 15] = [
     (15, DType::C64),
     (16, DType::BF16),
     (18, DType::C128),
+    (19, DType::F8E5M2),
+    (20, DType::F8E4M3),
 ];
 
 /// An `XLA_FFI_Error`, or null for success.

@@ -112,6 +112,9 @@ impl Einsum {
         if self.semiring != Semiring::default() || self.options.rescale || !self.constants.is_empty() {
             return Err(Error::descriptor("a semiring, rescaling and constants need dense operands"));
         }
+        if self.dtype.is_some() {
+            return Err(Error::descriptor("a result's dtype can only be set for dense operands"));
+        }
         BlockPlan::new(spec, inputs, &self.options, device)
     }
 }

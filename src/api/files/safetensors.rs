@@ -124,5 +124,5 @@ pub(super) fn code(dtype: DType) -> Result<String> {
     if dtype == DType::C128 {
         return Err(fault(format!(".safetensors cannot hold {dtype}; end the name in .npy or .npz")));
     }
-    Ok(dtype.name().to_ascii_uppercase())
+    Ok(dtype.name().to_ascii_uppercase().replace("F8", "F8_"))
 }

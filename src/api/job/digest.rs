@@ -2,7 +2,8 @@
 
 use std::{fmt, io};
 
-use crate::api::{View, contract};
+use crate::api::View;
+use crate::api::contract::copy_of;
 use crate::backend::Memory;
 use crate::error::Result;
 
@@ -57,7 +58,7 @@ impl Digest {
                     self.add_elements(&view.slice(axis, start..extent.min(start + rows))?, strip)?;
                 }
             }
-            _ => self.add(&contract("...", &[view])?.to_bytes()?),
+            _ => self.add(&copy_of(view)?.to_bytes()?),
         }
         Ok(())
     }
@@ -94,7 +95,7 @@ mod tests {
         };
         let data: Vec<u8> = (0..105).collect();
         let turned = View::new(&data, &[3, 5, 7]).unwrap().permute(&[2, 0, 1]).unwrap();
-        let want = digest(&contract("...", &[&turned]).unwrap().view(), 1);
+        let want = digest(&copy_of(&turned).unwrap().view(), 1);
         assert!([1, 4, 11, 40, 200].into_iter().all(|strip| digest(&turned, strip) == want));
         assert_ne!(digest(&View::new(&data, &[105]).unwrap(), 1), want);
     }

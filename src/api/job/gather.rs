@@ -5,8 +5,9 @@ use std::path::Path;
 
 use super::checkpoint::{Checkpoint, State};
 use crate::api::binding::Bindings;
+use crate::api::contract::copy_of;
 use crate::api::operand::Source;
-use crate::api::{Device, Operand, Plan, Tensor, View, contract};
+use crate::api::{Device, Operand, Plan, Tensor, View};
 use crate::backend::Binding;
 use crate::error::Result;
 use crate::plan::job::{Crew, Observer, Seat, Stretch, Total};
@@ -44,11 +45,7 @@ impl Observer for Scribe<'_> {
 /// A row-major copy of `operand` on `device`.
 fn copy(operand: &View<'_>, device: &Device) -> Result<Tensor> {
     let desc = &operand.window.desc;
-    if desc.is_row_major() && !desc.is_conjugated() {
-        operand.to(device)
-    } else {
-        contract("...", &[operand])?.to(device)
-    }
+    if desc.is_row_major() && !desc.is_conjugated() { operand.to(device) } else { copy_of(operand)?.to(device) }
 }
 
 impl Gathering<'_> {

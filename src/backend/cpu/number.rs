@@ -5,7 +5,7 @@ use num_complex::Complex;
 
 use super::elementary;
 use crate::program::Comparison;
-use crate::types::Unary;
+use crate::types::{Fp8, Unary};
 
 /// A bool as stored. Scratch memory holds other bytes than 0 and 1, which Rust's `bool` must not.
 #[derive(Clone, Copy)]
@@ -182,6 +182,28 @@ impl Stored for bf16 {
         bf16::from_bits((rounded >> 16) as u16)
     }
 }
+
+macro_rules! fp8 {
+    ($($name:ident),*) => {$(
+        /// An 8-bit float as stored.
+        #[derive(Clone, Copy)]
+        #[repr(transparent)]
+        pub(super) struct $name(u8);
+
+        impl Stored for $name {
+            #[inline(always)]
+            fn widen(self) -> Wide {
+                Wide::Single(Fp8::$name.decode(self.0), 0.0)
+            }
+
+            #[inline(always)]
+            fn narrow(value: Wide) -> Self {
+                $name(Fp8::$name.encode(f64::narrow(value)))
+            }
+        }
+    )*};
+}
+fp8!(E4M3, E5M2);
 
 impl Number for Truth {
     #[inline(always)]

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 
 use super::isa::{Isa, Routine};
-use super::number::{Number, Stored, Truth, Wide};
+use super::number::{E4M3, E5M2, Number, Stored, Truth, Wide};
 use crate::program::Comparison;
 use crate::types::{Binary, DType, Reducer, Scalar, Unary};
 
@@ -19,14 +19,15 @@ pub(super) type VectorPass = unsafe fn(*mut u8, *const u8, *const u8, usize);
 /// One element of any dtype.
 pub(super) type Constant = [u64; 2];
 
-/// Evaluates `$body` with `$T` as the Rust type of a dtype. Arithmetic is never done in 16-bit floats.
+/// Evaluates `$body` with `$T` as the Rust type of a dtype. Arithmetic is never done in floats narrower than f32.
 macro_rules! with_type {
     ($dtype:expr, $T:ident => $body:expr) => {
-        with_type!($dtype, $T => $body, f32, f32)
+        with_type!($dtype, $T => $body, f32, f32, f32, f32)
     };
-    ($dtype:expr, $T:ident => $body:expr, $f16:ty, $bf16:ty) => {
+    ($dtype:expr, $T:ident => $body:expr, $f16:ty, $bf16:ty, $e4m3:ty, $e5m2:ty) => {
         with_type!(@ $dtype, $T => $body; Bool Truth, I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32,
-            U64 u64, F16 $f16, BF16 $bf16, F32 f32, F64 f64, C64 Complex32, C128 Complex64)
+            U64 u64, F16 $f16, BF16 $bf16, F32 f32, F64 f64, C64 Complex32, C128 Complex64,
+            F8E4M3 $e4m3, F8E5M2 $e5m2)
     };
     (@ $dtype:expr, $T:ident => $body:expr; $($name:ident $rust:ty),*) => {
         match $dtype {$(DType::$name => {
@@ -113,7 +114,7 @@ macro_rules! pass {
 macro_rules! with_ring {
     ($dtype:expr, $T:ident => $body:expr) => {
         with_type!(@ $dtype, $T => $body; Bool Truth, I8 u8, I16 u16, I32 u32, I64 u64, U8 u8, U16 u16, U32 u32,
-            U64 u64, F16 f32, BF16 f32, F32 f32, F64 f64, C64 Complex32, C128 Complex64)
+            U64 u64, F16 f32, BF16 f32, F32 f32, F64 f64, C64 Complex32, C128 Complex64, F8E4M3 f32, F8E5M2 f32)
     };
 }
 
@@ -286,7 +287,12 @@ pub(super) fn convert(isa: Isa, from: DType, to: DType) -> VectorPass {
         },
         (DType::BF16, DType::F32) => isa.compiled::<Vectorised<Conversion<bf16, f32>>, _, _, _, _>(),
         (DType::F32, DType::BF16) => isa.compiled::<Vectorised<Conversion<f32, bf16>>, _, _, _, _>(),
-        _ => with_type!(from, F => with_type!(to, T => plain::<Conversion<F, T>> as VectorPass, f16, bf16), f16, bf16),
+        (DType::F8E4M3, DType::F32) => isa.compiled_widest::<Vectorised<Conversion<E4M3, f32>>, _, _, _, _>(),
+        (DType::F8E5M2, DType::F32) => isa.compiled_widest::<Vectorised<Conversion<E5M2, f32>>, _, _, _, _>(),
+        (DType::I8, DType::F32) => isa.compiled::<Vectorised<Conversion<i8, f32>>, _, _, _, _>(),
+        _ => with_type!(from, F => {
+            with_type!(to, T => plain::<Conversion<F, T>> as VectorPass, f16, bf16, E4M3, E5M2)
+        }, f16, bf16, E4M3, E5M2),
     }
 }
 

@@ -118,6 +118,7 @@ pub(crate) fn suits(step: &Step, hardware: &Hardware) -> bool {
     }
     let [a, b] = [0, 1].map(|input| step.inputs[input].access.dtype);
     a == b
+        && !a.is_fp8()
         && a.accumulator() == step.compute
         && [a, step.compute].contains(&step.output.dtype)
         && (a != DType::BF16 || hardware.arch >= 80)

@@ -113,8 +113,10 @@ pub(crate) fn pack(step: &Step, packed: [bool; 3]) -> Option<Packed> {
         let old = access(step, tensor).clone();
         // A copy keeps its tensor's dtype only where that rounds nothing, so that a result is rounded once.
         let keeps_dtype = match step.inputs.get(tensor) {
-            Some(input) => old.dtype.real().is_float() && tile::holds_prologue(input, step.compute),
-            None => step.epilogue.is_identity() && old.dtype.accumulator() == step.compute,
+            Some(input) => {
+                old.dtype.real().is_float() && !old.dtype.is_fp8() && tile::holds_prologue(input, step.compute)
+            }
+            None => step.epilogue.is_identity() && !old.dtype.is_fp8() && old.dtype.accumulator() == step.compute,
         };
         let dtype = if keeps_dtype { old.dtype } else { step.compute };
         let (strides, elements) = layout(step, packed, tensor, dtype)?;

@@ -27,6 +27,7 @@ fn whole_numbers(dtype: DType, count: usize, rng: &mut fastrand::Rng) -> Vec<u8>
     let parts = count * if dtype.is_complex() { 2 } else { 1 };
     let part = |number: i8| match dtype.real() {
         DType::Bool => vec![u8::from(number == 3)],
+        _ if dtype.is_fp8() => vec![crate::types::Fp8::of(dtype).unwrap().encode(number.into())],
         DType::F16 => half::f16::from(number).to_ne_bytes().into(),
         DType::BF16 => half::bf16::from(number).to_ne_bytes().into(),
         DType::F32 => f32::from(number).to_ne_bytes().into(),

@@ -42,6 +42,8 @@ pub fn dtype(text: &str) -> Result<DType, String> {
     let name = ["np.", "numpy.", "torch."].iter().find_map(|module| lower.strip_prefix(module)).unwrap_or(&lower);
     let kinds = [("bfloat", "bf"), ("float", "f"), ("complex", "c"), ("uint", "u"), ("int", "i")];
     let short = match name {
+        "float8_e4m3fn" | "e4m3" => "f8e4m3".to_owned(),
+        "float8_e5m2" | "e5m2" => "f8e5m2".to_owned(),
         "half" => "f16".to_owned(),
         "single" => "f32".to_owned(),
         "double" => "f64".to_owned(),

@@ -35,7 +35,7 @@ impl Draft {
             let Some(&adjoint) = adjoints.get(&node.output) else { continue };
             self.statements = node.statements.iter().map(|name| format!("{name}'").into()).collect();
             let own = self.dtype(node.output);
-            let dtype = if own.accumulator() == node.compute { own } else { node.compute };
+            let dtype = if own.accumulator() == node.compute { own.promoted() } else { node.compute };
             if let Mark::Addressed(addressing) = self.marks[at] {
                 let (partial, loops) = self.transposed(&node, addressing, adjoint, dtype);
                 self.contribute(&mut adjoints, node.inputs[0].value, partial, &loops, dtype);

@@ -19,7 +19,7 @@ pub(super) fn counter(count: usize) -> DType {
 /// The dtype of a sum or a product of many such terms.
 pub(super) fn widened(dtype: DType) -> DType {
     match dtype {
-        _ if is_inexact(dtype) => dtype,
+        _ if is_inexact(dtype) => dtype.promoted(),
         _ if dtype.is_integer() && !dtype.is_signed_integer() => DType::U64,
         _ => DType::I64,
     }
@@ -37,8 +37,9 @@ impl Draft {
         let dtype = match reduction {
             Reduction::Value(Reduce::Sum | Reduce::Product) => widened(x.dtype),
             Reduction::Value(Reduce::Mean | Reduce::LogSumExp) | Reduction::Softmax if exact => DType::F64,
-            Reduction::Value(Reduce::Mean) => x.dtype,
+            Reduction::Value(Reduce::Mean) => x.dtype.promoted(),
             _ if x.dtype.is_complex() => return Ok(Err(format!("this takes real numbers, not {}", x.dtype))),
+            Reduction::Value(Reduce::LogSumExp) | Reduction::Softmax => x.dtype.promoted(),
             _ => x.dtype,
         };
         let term = x.within(dtype);

@@ -10,8 +10,9 @@ impl Draft {
         let mut is_factor = vec![false; self.graph.values.len()];
         for node in self.graph.nodes.iter().filter(|node| self.reduces(node) && self.expands_product(node)) {
             let [left, right] = [0, 1].map(|input| node.inputs[input].value);
+            let [x, y] = [left, right].map(|value| self.dtype(value));
             for value in [left, right] {
-                is_factor[self.graph.root(value)] |= !policy.is_host && self.dtype(left) == self.dtype(right);
+                is_factor[self.graph.root(value)] |= !policy.is_host && (x == y || x.is_byte() || y.is_byte());
             }
         }
         for node in self.graph.nodes.iter().filter(|_| !policy.is_host) {

@@ -36,6 +36,7 @@ impl Value {
         let Complex64 { re, im } = self.complex();
         match dtype {
             DType::Bool => bytes[0] = u8::from(self.integer() != 0),
+            DType::F8E4M3 | DType::F8E5M2 => bytes[0] = nearest_fp8(dtype, re),
             DType::F16 => bytes.copy_from_slice(&f16::from_f64(re).to_le_bytes()),
             DType::BF16 => bytes.copy_from_slice(&bf16::from_f64(re).to_le_bytes()),
             DType::F32 => bytes.copy_from_slice(&(re as f32).to_le_bytes()),
@@ -51,6 +52,7 @@ impl Value {
         let (single, double) = (|bits| f64::from(f32::from_bits(bits as u32)), |bits| f64::from_bits(bits as u64));
         let unused = 128 - 8 * dtype.size();
         Value::Complex(match dtype {
+            DType::F8E4M3 | DType::F8E5M2 => fp8(dtype, bits as u8).into(),
             DType::F16 => f16::from_bits(bits as u16).to_f64().into(),
             DType::BF16 => bf16::from_bits(bits as u16).to_f64().into(),
             DType::F32 => single(bits).into(),
@@ -63,6 +65,32 @@ impl Value {
             _ => return Value::Integer(bits as i128),
         })
     }
+}
+
+/// The number that the code of an 8-bit float stands for.
+fn fp8(dtype: DType, code: u8) -> f64 {
+    let (exponent, fraction) = (i32::from(code >> 3 & 15), f64::from(code & 7) / 8.0);
+    let size = match code & 0x7f {
+        _ if dtype == DType::F8E5M2 => f16::from_bits(u16::from(code & 0x7f) << 8).to_f64(),
+        0x7f => f64::NAN,
+        ..8 => fraction / 64.0,
+        _ => (1.0 + fraction) * 2f64.powi(exponent - 7),
+    };
+    if code >= 0x80 { -size } else { size }
+}
+
+/// The code of the 8-bit float nearest to `value`, or of the even one of two; past the last, of infinity or NaN.
+fn nearest_fp8(dtype: DType, value: f64) -> u8 {
+    let (end, beyond) = if dtype == DType::F8E4M3 { (0x7f, 480.0) } else { (0x7c, 65536.0) };
+    let is_past = |code: u8| {
+        let tie = fp8(dtype, code).midpoint(if code + 1 == end { beyond } else { fp8(dtype, code + 1) });
+        value.abs() > tie || (value.abs() == tie && code % 2 == 1)
+    };
+    let count = (0..7).rev().fold(0, |count, bit| {
+        let more = count + (1 << bit);
+        if more <= end && is_past(more - 1) { more } else { count }
+    });
+    (if value.is_nan() { 0x7f } else { count }) | u8::from(value.is_sign_negative()) << 7
 }
 
 /// How elements are drawn.

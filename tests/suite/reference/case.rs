@@ -123,7 +123,8 @@ fn ensure(holds: bool, fault: &str) -> Result<(), String> {
 
 fn operands(dice: &mut Dice, shapes: &[Vec<usize>], dtype: Option<DType>) -> Vec<Array> {
     use DType::*;
-    let usual = if dice.one_in(4) { dice.pick(DType::ALL) } else { dice.pick(&[F32, F32, F64, F16, BF16, C64, C128]) };
+    let common = [F32, F32, F64, F16, BF16, C64, C128, F8E4M3];
+    let usual = if dice.one_in(4) { dice.pick(DType::ALL) } else { dice.pick(&common) };
     let (usual, mixed) = (dtype.unwrap_or(usual), dice.one_in(6));
     let dtypes: Vec<DType> = shapes.iter().map(|_| if mixed { dice.pick(DType::ALL) } else { usual }).collect();
     // Products of many full-range integers would overflow a float.

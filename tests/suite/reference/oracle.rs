@@ -217,6 +217,9 @@ fn result_type(operands: &[Array]) -> DType {
         F64 => &[Bool, I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64],
         _ => DType::ALL,
     };
+    // An 8-bit float counts as f16 beside f16, and otherwise as bf16.
+    let half = if operands.iter().any(|x| x.dtype == F16) { F16 } else { BF16 };
+    let own = |x: &Array| if matches!(x.dtype, F8E4M3 | F8E5M2) { half } else { x.dtype };
     let candidates = [Bool, I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64, C64, C128];
-    candidates.into_iter().find(|&wide| operands.iter().all(|x| casts_to(wide).contains(&x.dtype))).unwrap()
+    candidates.into_iter().find(|&wide| operands.iter().all(|x| casts_to(wide).contains(&own(x)))).unwrap()
 }

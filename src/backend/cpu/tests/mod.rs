@@ -25,6 +25,7 @@ fn encode(dtype: DType, value: Complex64) -> Vec<u8> {
     let Complex64 { re, im } = value;
     match dtype {
         DType::Bool => vec![u8::from(re != 0.0)],
+        _ if dtype.is_fp8() => vec![crate::types::Fp8::of(dtype).unwrap().encode(re + 0.0)],
         DType::F16 => f16::from_f64(re + 0.0).to_le_bytes().into(),
         DType::BF16 => bf16::from_f64(re + 0.0).to_le_bytes().into(),
         DType::F32 => (re as f32 + 0.0).to_le_bytes().into(),

@@ -25,6 +25,7 @@ const RESULT: usize = 2;
 
 fn encode(value: Complex, dtype: DType) -> Vec<u8> {
     let part = |part: f64| match dtype.real() {
+        _ if dtype.is_fp8() => vec![crate::types::Fp8::of(dtype).unwrap().encode(part)],
         F16 => half::f16::from_f64(part).to_le_bytes().to_vec(),
         BF16 => half::bf16::from_f64(part).to_le_bytes().to_vec(),
         F32 => (part as f32).to_le_bytes().to_vec(),

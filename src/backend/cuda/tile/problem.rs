@@ -107,7 +107,8 @@ pub(crate) fn math(step: &Step, hardware: &Hardware) -> Option<Math> {
         + 24 * lookups
         + 16 * (step.loads().map(|input| input.prologue.scalars().count() + 1).sum::<usize>()
             + step.epilogue.expression.scalars().count());
-    let is_convertible = |dtype: DType| dtype.real().is_float() && (dtype != DType::BF16 || hardware.arch >= 80);
+    let is_convertible =
+        |dtype: DType| dtype.real().is_float() && !dtype.is_fp8() && (dtype != DType::BF16 || hardware.arch >= 80);
     let is_factor = |input: &Input| {
         let dtype = input.access.dtype;
         is_convertible(dtype)
@@ -120,6 +121,7 @@ pub(crate) fn math(step: &Step, hardware: &Hardware) -> Option<Math> {
         && step.extents.iter().all(|&extent| extent < COUNT_LIMIT)
         && step.inputs.iter().all(is_factor)
         && is_convertible(step.output.dtype)
+        && step.epilogue.inputs.iter().all(|input| !input.access.dtype.is_fp8())
         && step.output.dtype.accumulator() == step.compute
         && functions(step).into_iter().flatten().all(|instructions| instructions <= LONGEST_FUNCTION);
     if !suits {

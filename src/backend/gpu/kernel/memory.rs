@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::{Array, Buffer, Builder, Expr, IntoExpr, Node, Op, Space, Statement, Transfer, Ty, Value};
 use crate::program::{Access, Place};
-use crate::types::DType;
+use crate::types::{DType, Fp8};
 
 /// A buffer or a workgroup array. Indices count elements from the origin, and may be negative in a buffer.
 ///
@@ -52,7 +52,7 @@ impl Builder {
 }
 
 impl<'b> Memory<'b> {
-    /// One element. Those of f16 and bf16 arrive as f32.
+    /// One element. Floats narrower than f32 arrive as f32.
     pub fn get(self, index: impl IntoExpr<'b>) -> Value<'b> {
         self.load(index, 1)[0]
     }
@@ -154,6 +154,10 @@ impl<'b> Packet<'b> {
                 DType::BF16 if shift == 0 => (word << 16).call(Op::Bitcast, Ty::F32, &[]),
                 DType::BF16 => (word & 0xffff_0000usize).call(Op::Bitcast, Ty::F32, &[]),
                 DType::F16 => (word >> shift).call(Op::UnpackF16, Ty::F32, &[]),
+                DType::F8E4M3 => word.call(Op::UnpackE4m3, Ty::F32, &[word.like(shift / 8)]),
+                // An e5m2 is the high byte of an f16.
+                DType::F8E5M2 if shift == 0 => (word << 8).call(Op::UnpackF16, Ty::F32, &[]),
+                DType::F8E5M2 => ((word >> (shift - 8)) & 0xff00).call(Op::UnpackF16, Ty::F32, &[]),
                 DType::Bool => (word & (0xffusize << shift)).cast(Ty::Bool),
                 _ => word >> shift,
             };
@@ -163,10 +167,11 @@ impl<'b> Packet<'b> {
     }
 
     fn pack(dtype: DType, values: &[Value<'b>]) -> Packet<'b> {
-        let parts: Vec<_> = values.iter().flat_map(|value| value.convert(dtype).parts()).collect();
+        let parts = values.iter().flat_map(|value| value.convert(dtype).parts());
+        let parts: Vec<_> = parts.map(|part| Fp8::of(dtype).map_or(part, |format| fp8_code(format, part))).collect();
         let bits = 8 * dtype.size();
         let word = |parts: &[Expr<'b>]| {
-            if dtype.is_float() {
+            if dtype.is_float() && bits == 16 {
                 let op = if dtype == DType::F16 { Op::PackF16 } else { Op::PackBf16 };
                 return parts[0].call(op, Ty::U32, &[parts.get(1).copied().unwrap_or(parts[0].like(0))]);
             }
@@ -176,4 +181,18 @@ impl<'b> Packet<'b> {
         let lanes = if bits >= 32 { parts.into() } else { parts.chunks(32 / bits).map(word).collect() };
         Packet { dtype, count: values.len(), lanes }
     }
+}
+
+/// [`Fp8::encode`] of an f32.
+fn fp8_code(format: Fp8, value: Expr<'_>) -> Expr<'_> {
+    let [fraction, bias, overflow, nan] =
+        [format.fraction_bits, format.bias, format.overflow, Fp8::NAN].map(|n| n as usize);
+    let (bits, dropped) = (value.call(Op::Bitcast, Ty::U32, &[]), 23 - fraction);
+    let (size, anchor) = (bits & 0x7fff_ffffusize, format.least() * (1 << 23) as f32);
+    let anchored = size.call(Op::Bitcast, Ty::F32, &[]) + value.builder.float(Ty::F32, anchor.into());
+    let subnormal = anchored.call(Op::Bitcast, Ty::U32, &[]) - anchor.to_bits() as usize;
+    let rounded = (size + ((1usize << (dropped - 1)) - 1) + ((size >> dropped) & 1)) >> dropped;
+    let normal = (rounded - ((127 - bias) << fraction)).min(overflow);
+    let code = size.lt((128 - bias) << 23).select(subnormal, normal);
+    size.le(0x7f80_0000usize).select(code, nan) | ((bits >> 24) & 0x80)
 }

@@ -88,6 +88,8 @@ pub(crate) enum Op {
     Entry,
     /// The f16 in the low 16 bits of a word, as f32.
     UnpackF16,
+    /// The e4m3 in the byte of a word that the second operand numbers, as f32.
+    UnpackE4m3,
     /// Two f32, rounded to the nearest f16, in one word.
     PackF16,
     /// Two f32, rounded to the nearest bf16, in one word.

@@ -32,6 +32,22 @@ const UNPACK_F16: &str = r#"__device__ __forceinline__ float unpack_f16(unsigned
 }
 "#;
 
+/// The two bytes of a pair share the instruction that makes them f16. Older cards move the bits into an f16's places.
+const UNPACK_E4M3: &str = r#"__device__ __forceinline__ float unpack_e4m3(unsigned word, unsigned byte) {
+  float x;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"((unsigned short)(word >> byte / 2 * 16)));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((unsigned short)(word >> byte % 2 * 16)));
+  return x;
+#else
+  word >>= 8 * byte;
+  word = (word & 0x7f) == 0x7f ? 0x7fff : (word & 0x80) << 8 | (word & 0x7f) << 7;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((unsigned short)word));
+  return x * 256.0f;
+#endif
+}
+"#;
+
 const PACK_F16: &str = r#"__device__ __forceinline__ unsigned pack_f16(float low, float high) {
   unsigned word;
   asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
@@ -184,6 +200,7 @@ impl Dialect for Cuda<'_> {
             // NVRTC keeps the order of floating-point operations.
             Op::Opaque => return operands[0].into(),
             Op::Entry => return format!("table.at[{}]", operands[0]),
+            Op::Bitcast if ty == Ty::U32 => "__float_as_uint",
             Op::Bitcast => "__uint_as_float",
             Op::MultiplyHigh => pick("__umulhi", "__umul64hi"),
             Op::MultiplyAdd => pick("fmaf", "fma"),
@@ -193,6 +210,7 @@ impl Dialect for Cuda<'_> {
             Op::Max => "max",
             Op::IsNan => self.helper("is_nan", IS_NAN),
             Op::UnpackF16 => self.helper("unpack_f16", UNPACK_F16),
+            Op::UnpackE4m3 => self.helper("unpack_e4m3", UNPACK_E4M3),
             Op::PackF16 => self.helper("pack_f16", PACK_F16),
             Op::PackBf16 => self.helper("pack_bf16", PACK_BF16),
             Op::Abs => pick("fabsf", "fabs"),

@@ -48,6 +48,8 @@ pub fn worst_error(
     let (mut worst, mut wrong, mut first) = (0.0f64, 0, None);
     for sample in &samples {
         let (got, bound) = (element(result, &sample.coordinates)?, bound(sample, &labels, result.dtype(), precision));
+        // Tensor cores may sum fp8 products with 14 bits.
+        let bound = bound + if operands[0].dtype().size() == 1 { sample.spread / 256.0 } else { 0.0 };
         let overflows = result.dtype() == DType::F16 && sample.value.norm() + bound > f16::MAX.into();
         let share = if overflows && got.is_infinite() { 0.0 } else { (got - sample.value).norm() / bound };
         if share <= 1.0 {

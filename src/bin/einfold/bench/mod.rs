@@ -30,7 +30,7 @@ pub struct Args {
     /// Print one JSON object a case instead of a table
     #[arg(long)]
     json: bool,
-    /// Use this dtype in place of each case's own: f16, bf16, f32, f64, c64 or c128, or NumPy's name for one
+    /// Use this dtype in place of each case's own: f8e4m3, f8e5m2, f16, bf16, f32, f64, c64 or c128, or NumPy's name for one
     #[arg(long, value_parser = values::dtype)]
     dtype: Option<DType>,
     /// Run only these cases: each is a whole id, or else a part of some
@@ -122,7 +122,11 @@ fn read_cases(args: &Args) -> Outcome<Vec<Case>> {
     let operands = args.operands.read(subject)?;
     let dtypes: Option<Vec<DType>> = operands.iter().map(|operand| operand.file_dtype()).collect();
     let shapes = operands.iter().map(|operand| operand.shape().to_vec()).collect();
-    let dtype = dtypes.map(|dtypes| DType::promote(dtypes).to_string());
+    let common = |dtypes: Vec<DType>| match dtypes[..] {
+        [first, ..] if dtypes.iter().all(|&other| other == first) => first,
+        _ => DType::promote(dtypes),
+    };
+    let dtype = dtypes.map(|dtypes| common(dtypes).to_string());
     Ok(vec![Case { id: subject.clone(), expr: subject.clone(), shapes, dtype }])
 }
 
@@ -160,12 +164,12 @@ fn measure<'a>(case: &'a Case, args: &Args, device: &Device) -> Outcome<Row<'a>>
     let on_host: Vec<Tensor> = descs.iter().enumerate().map(draw).collect::<Outcome<_>>()?;
     // On the CPU too, operands lie in memory that einfold allocated: on huge pages, as NumPy's own do.
     let place = |operand: &Tensor| {
-        if device.is_cpu() { einfold::contract("...", &[&operand.to(device)?]) } else { operand.to(device) }
+        if device.is_cpu() { operand.to(device)?.cast(dtype) } else { operand.to(device) }
     };
     let on_device: Vec<Tensor> = on_host.iter().map(place).collect::<Result<_, _>>()?;
     let (seconds, result) = median_seconds(&plan, &on_device.iter().map(|x| x as &dyn Operand).collect::<Vec<_>>())?;
     let error = check::worst_error(&case.expr, &on_host, &normals, &result, precision)?;
-    let bytes = descs.iter().chain([&result.desc()]).map(|desc| desc.len() * dtype.size()).sum();
+    let bytes = descs.iter().chain([&result.desc()]).map(|desc| desc.len() * desc.dtype().size()).sum();
     Ok(Row { id: &case.id, seconds, dtype: dtype.name(), bytes, planning_seconds, error, families: plan.families() })
 }
 

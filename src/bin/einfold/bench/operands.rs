@@ -15,6 +15,8 @@ const TABLE: usize = 1 << 14;
 pub struct Normals {
     dtype: DType,
     table: Vec<Complex64>,
+    /// The table's bytes, if the dtype is an 8-bit float, which Rust has no type for.
+    codes: Vec<u8>,
 }
 
 impl Normals {
@@ -22,7 +24,7 @@ impl Normals {
         let round: fn(f64) -> f64 = match dtype {
             DType::F16 => |x| f16::from_f64(x).into(),
             DType::BF16 => |x| bf16::from_f64(x).into(),
-            DType::F32 | DType::C64 => |x| (x as f32).into(),
+            DType::F32 | DType::C64 | DType::F8E4M3 | DType::F8E5M2 => |x| (x as f32).into(),
             DType::F64 | DType::C128 => |x| x,
             _ => return Err(Failure::bad_input(format!("operands are normal, so {dtype} cannot hold them"))),
         };
@@ -36,7 +38,13 @@ impl Normals {
             // With each value's negative, the mean is exactly 0, and long sums do not drift.
             table.extend([z, -z]);
         }
-        Ok(Normals { dtype, table })
+        let mut codes = Vec::new();
+        if dtype.size() == 1 {
+            let rounded = Tensor::from_vec(table.iter().map(|z| z.re).collect(), &[TABLE])?.cast(dtype)?;
+            table = rounded.cast(DType::F64)?.to_vec::<f64>()?.into_iter().map(Complex64::from).collect();
+            codes = rounded.to_bytes()?;
+        }
+        Ok(Normals { dtype, table, codes })
     }
 
     /// The element at row-major `position` of operand number `operand`.
@@ -48,6 +56,9 @@ impl Normals {
     /// Operand number `operand`, on the CPU.
     pub fn tensor(&self, operand: usize, shape: &[usize]) -> Outcome<Tensor> {
         match self.dtype {
+            DType::F8E4M3 | DType::F8E5M2 => {
+                Ok(Tensor::from_bytes(draw(operand, shape, &self.codes)?.as_slice::<u8>()?, shape, self.dtype)?)
+            }
             DType::F16 => self.fill(operand, shape, |z| f16::from_f64(z.re)),
             DType::BF16 => self.fill(operand, shape, |z| bf16::from_f64(z.re)),
             DType::F32 => self.fill(operand, shape, |z| z.re as f32),
@@ -58,13 +69,16 @@ impl Normals {
     }
 
     fn fill<T: Element>(&self, operand: usize, shape: &[usize], narrow: fn(Complex64) -> T) -> Outcome<Tensor> {
-        let table: Vec<T> = self.table.iter().copied().map(narrow).collect();
-        let (mut data, len) = (Vec::new(), shape.iter().product());
-        data.try_reserve_exact(len).map_err(|_| Failure::Other(format!("there is no memory for operand {operand}")))?;
-        let positions = (0..len).into_par_iter().with_min_len(1 << 16);
-        positions.map(|position| table[slot(operand, position)]).collect_into_vec(&mut data);
-        Ok(Tensor::from_vec(data, shape)?)
+        draw(operand, shape, &self.table.iter().copied().map(narrow).collect::<Vec<T>>())
     }
+}
+
+fn draw<T: Element>(operand: usize, shape: &[usize], table: &[T]) -> Outcome<Tensor> {
+    let (mut data, len) = (Vec::new(), shape.iter().product());
+    data.try_reserve_exact(len).map_err(|_| Failure::Other(format!("there is no memory for operand {operand}")))?;
+    let positions = (0..len).into_par_iter().with_min_len(1 << 16);
+    positions.map(|position| table[slot(operand, position)]).collect_into_vec(&mut data);
+    Ok(Tensor::from_vec(data, shape)?)
 }
 
 /// The top bits of SplitMix64's output function.

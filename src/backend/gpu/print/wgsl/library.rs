@@ -39,6 +39,14 @@ const FUNCTIONS: &[(&str, &str)] = &[
   if (size >= 0x47800000u) { bits = select(0x7c00u, 0x7e00u, size > 0x7f800000u); }
   return bits | ((bitcast<u32>(x) >> 16u) & 0x8000u);",
     ),
+    (
+        "unpack_e4m3",
+        "(word: u32, byte: u32) -> f32 {
+  let code = word >> (8u * byte);
+  let size = code & 0x7fu;
+  let finite = select((size << 20u) + 0x3c000000u, bitcast<u32>(f32(size) * 0x1p-9), size < 8u);
+  return bitcast<f32>(select(finite, 0x7fc00000u, size == 0x7fu) | ((code & 0x80u) << 24u));",
+    ),
     ("pack_f16", "(low: f32, high: f32) -> u32 {\n  return to_half_$T(low) | (to_half_$T(high) << 16u);"),
     (
         "pack_bf16",

@@ -150,6 +150,7 @@ impl Dialect for Wgsl<'_> {
             Op::Exp if ty == Ty::F32 => "exp".into(),
             Op::MultiplyHigh => library("high"),
             Op::IsNan => library("is_nan"),
+            Op::UnpackE4m3 => library("unpack_e4m3"),
             Op::PackF16 => library("pack_f16"),
             Op::PackBf16 => library("pack_bf16"),
             Op::Exp => library("exp"),
