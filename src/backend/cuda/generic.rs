@@ -46,12 +46,12 @@ impl Recorder<'_> {
         self.calls.step(step, &Schedule::sequential(step), &self.model.limits)
     }
 
-    /// `input` with its prologue applied, in the workspace. 16-bit tensor cores only get prologues that round nothing.
+    /// `input` widened and with its prologue applied, in the workspace. 16-bit tensor cores only get prologues that round nothing.
     fn applied(&mut self, step: &Step, input: &Input, math: Math) -> Option<Input> {
         let mut copy = Step { kept: step.extents.len(), ..step.clone() };
         copy.extents.iter_mut().zip(&input.access.strides).filter(|axis| *axis.1 == 0).for_each(|axis| *axis.0 = 1);
         let mut output = parts::one(&copy, self.calls.new_region(0)).output;
-        output.dtype = if math == Math::Half { input.access.dtype } else { step.compute };
+        output.dtype = tile::bytes::half_dtype(step).filter(|_| math == Math::Half).unwrap_or(step.compute);
         output.strides.iter_mut().zip(&copy.extents).filter(|axis| *axis.1 == 1).for_each(|axis| *axis.0 = 0);
         *self.calls.regions.last_mut()? = copy.outputs().checked_mul(output.dtype.size())?;
         let copy =
@@ -61,7 +61,8 @@ impl Recorder<'_> {
 
     fn tensor(&mut self, product: &Step, math: Math, schedule: &Schedule) -> Option<()> {
         let (hardware, count, mut bare) = (&self.model.hardware, schedule.parts(), product.clone());
-        for (at, input) in product.inputs.iter().enumerate().filter(|(_, input)| !input.is_plain()) {
+        let is_copied = |input: &Input| !input.is_plain() || input.access.dtype.is_byte();
+        for (at, input) in product.inputs.iter().enumerate().filter(|(_, input)| is_copied(input)) {
             bare.inputs[at] = self.applied(product, input, math)?;
         }
         let mut gates = vec![(math, None)];
@@ -95,14 +96,17 @@ impl Recorder<'_> {
 }
 
 impl Model {
-    /// `None` for the row and sweep families, for tensor cores with lookups, and for a step that is beyond the generic
-    /// kernels' tables.
+    /// `None` for the row and sweep families, for tensor cores with lookups, scales or fp8 instructions, and for a step
+    /// that is beyond the generic kernels' tables.
     pub fn generic(&self, group: &Group, quote: &Quote) -> Option<Generic> {
         let mut recorder = Recorder { model: self, calls: Calls::default(), operations: Vec::new(), seconds: 0.0 };
         match &quote.engine {
             Engine::Sweep(_) => return None,
             Engine::Portable(schedule) => recorder.calls.group(group, schedule, &self.limits)?,
-            Engine::Tensor { .. } if !group.steps[0].lookups.is_empty() => return None,
+            Engine::Tensor { .. } if group.steps[0].as_product().is_none() => return None,
+            // Integers give the same sum in any order.
+            Engine::Tensor { .. } if group.steps[0].compute.is_integer() => recorder.copy(&group.steps[0])?,
+            Engine::Tensor { math: Math::Bytes, .. } => return None,
             Engine::Tensor { copies, .. } | Engine::Library { copies, .. } => {
                 let packed = pack::pack(&group.steps[0], *copies)?;
                 recorder.calls.start = packed.bytes;

@@ -3,7 +3,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::tile;
+use super::tile::{self, Math};
 use crate::backend::gpu;
 use crate::program::{ALIGNMENT, Access, Epilogue, Input, Place, Role, Step};
 use crate::types::{DType, Strides};
@@ -71,11 +71,13 @@ pub(crate) fn pitch(row: usize, dtype: DType) -> usize {
     row.next_multiple_of(unit / dtype.size())
 }
 
-/// The strides of a packed tensor, and its elements with padding. `None` on overflow.
+/// The strides of a packed tensor, and its elements with padding. `None` on overflow. Bytes stay bytes only for the 8-bit
+/// instructions, which need the terms of a sum side by side.
 fn layout(step: &Step, packed: [bool; 3], tensor: usize, dtype: DType) -> Option<(Strides, usize)> {
     let old = access(step, tensor);
     let mut roles = [[Role::Summed, Role::Left], [Role::Summed, Role::Right], [Role::Right, Role::Left]][tensor];
-    if fastest_axis(old).is_some_and(|axis| order(step, packed, roles[1]).first() == Some(&axis)) {
+    let has_choice = tensor == RESULT || !dtype.is_byte() || !tile::bytes::has_pairs(step);
+    if has_choice && fastest_axis(old).is_some_and(|axis| order(step, packed, roles[1]).first() == Some(&axis)) {
         roles.swap(0, 1);
     }
     let axes = roles.into_iter().chain([Role::Batch]).flat_map(|role| order(step, packed, role));
@@ -107,18 +109,27 @@ fn copy(step: &Step, input: Input, epilogue: Epilogue, output: Access, compute: 
 }
 
 /// `step` with the chosen inputs, and perhaps the result, packed. A copy takes over its tensor's prologue or epilogue.
+/// It widens bytes.
 pub(crate) fn pack(step: &Step, packed: [bool; 3]) -> Option<Packed> {
+    pack_for(step, packed, Math::Half)
+}
+
+/// The same for a product by `math`. For [`Math::Bytes`], the copies of inputs keep their bytes.
+pub(crate) fn pack_for(step: &Step, packed: [bool; 3], math: Math) -> Option<Packed> {
     let mut all = Packed { before: SmallVec::new(), product: step.clone(), after: None, bytes: 0 };
     for tensor in (0..3).filter(|&tensor| packed[tensor]) {
         let old = access(step, tensor).clone();
         // A copy keeps its tensor's dtype only where that rounds nothing, so that a result is rounded once.
         let keeps_dtype = match step.inputs.get(tensor) {
             Some(input) => {
-                old.dtype.real().is_float() && !old.dtype.is_fp8() && tile::holds_prologue(input, step.compute)
+                math == Math::Bytes
+                    || (old.dtype.real().is_float() && !old.dtype.is_fp8() && tile::holds_prologue(input, step.compute))
             }
             None => step.epilogue.is_identity() && !old.dtype.is_fp8() && old.dtype.accumulator() == step.compute,
         };
-        let dtype = if keeps_dtype { old.dtype } else { step.compute };
+        let is_exact = |input: &Input| old.dtype.is_byte() && tile::holds_prologue(input, step.compute);
+        let half = step.inputs.get(tensor).filter(|input| is_exact(input)).and_then(|_| tile::bytes::half_dtype(step));
+        let dtype = if keeps_dtype { old.dtype } else { half.unwrap_or(step.compute) };
         let (strides, elements) = layout(step, packed, tensor, dtype)?;
         let new = Access { place: Place::Workspace(all.bytes), dtype, strides, aligned: true };
         all.bytes += (elements * dtype.size()).next_multiple_of(256);
@@ -128,11 +139,42 @@ pub(crate) fn pack(step: &Step, packed: [bool; 3]) -> Option<Packed> {
             all.product.output = new;
         } else {
             let input = std::mem::replace(&mut all.product.inputs[tensor], Input::plain(new.clone()));
-            all.before.push(copy(step, input, Epilogue::default(), new, dtype.accumulator()));
+            let mut moved = copy(step, input, Epilogue::default(), new, dtype.accumulator());
+            if math == Math::Bytes {
+                moved.compute = DType::U8;
+                moved.accesses_mut().for_each(|access| access.dtype = DType::U8);
+            }
+            all.before.push(moved);
         }
     }
     all.product = all.product.canonical(0);
+    if math == Math::Bytes && packed[0] && packed[1] {
+        complete_pairs(&mut all);
+    }
     Some(all)
+}
+
+/// Gives a sum of an odd number of bytes one more term, which is a zero in the padding of both copies.
+fn complete_pairs(packed: &mut Packed) {
+    let (axis, product) = (packed.product.kept, &mut packed.product);
+    let [terms] = product.extents[axis..] else { return };
+    let has_room = |input: &Input| {
+        let strides = &input.access.strides;
+        strides[axis] == 1 && strides[..axis].iter().all(|&stride| stride == 0 || stride > terms as isize)
+    };
+    if terms.is_multiple_of(2) || !product.inputs.iter().all(has_room) {
+        return;
+    }
+    for access in product.inputs.iter().map(|input| &input.access) {
+        let Place::Workspace(start) = access.place else { continue };
+        let strides = Strides::from_slice(&access.strides[..axis]);
+        let extents =
+            product.extents.iter().zip(&strides).map(|(&extent, &stride)| if stride == 0 { 1 } else { extent });
+        let extents = extents.collect();
+        let last = Access { place: Place::Workspace(start + terms), dtype: DType::U8, strides, aligned: false };
+        packed.before.push(Step::new(extents, axis, [], last).canonical(0));
+    }
+    product.extents[axis] += 1;
 }
 
 /// `step` as a product that writes `parts` dense partial sums from byte `offset` of the workspace on, and the step

@@ -3,6 +3,8 @@
 //! To the portable quotes it adds tensor cores and cuBLASLt, each after the copies that suit it. The constants make the
 //! prices follow the tile model's for the winners of a full search, over random contractions.
 
+mod narrow;
+
 use smallvec::SmallVec;
 
 use super::gemm::{self, Gemm};
@@ -104,16 +106,18 @@ pub(super) fn quotes(group: &Group, library: bool, hardware: &Hardware, limits: 
     quotes.extend(swept.map(|plan| Quote { estimate: plan.estimate, engine: Engine::Sweep(Box::new(plan)) }));
     if let [step] = &group.steps[..]
         && step.as_product().is_some_and(|product| product.is_sum_of_products() && product.is_matrix())
-        && step.compute.real().is_float()
     {
-        Pricer { step, hardware, limits }.add(library, &mut quotes);
+        if step.compute.real().is_float() {
+            Pricer { step, hardware, limits }.add(library, &mut quotes);
+        }
+        Pricer { step, hardware, limits }.add_pairs(&mut quotes);
         let is_own = |quote: &Quote| !matches!(quote.engine, Engine::Library { .. });
         let own = quotes.iter().filter(|quote| is_own(quote)).map(|quote| quote.estimate.seconds);
         let best = own.fold(f64::INFINITY, f64::min);
         quotes.retain(|quote| is_own(quote) || LIBRARY_GAIN * quote.estimate.seconds <= best);
     }
     if let [step] = &group.steps[..]
-        && !step.lookups.is_empty()
+        && (!step.lookups.is_empty() || narrow::may_round_scaled(step))
     {
         quotes.extend(Pricer { step, hardware, limits }.through_lookups());
     }
@@ -135,6 +139,8 @@ enum Flaw {
     /// It is the result of a sum shorter than one instruction, and its rows start inside sectors. On an H200 tiles stored
     /// such a result at 1.8 TB/s.
     Straddling,
+    /// Its bytes are widened in shared memory, which keeps TMA out.
+    Widened,
 }
 
 impl Flaw {
@@ -150,6 +156,7 @@ impl Flaw {
             (Flaw::Fragmented, true) => [0.6, 0.85],
             (Flaw::Fragmented, false) => [0.85, 0.95],
             (Flaw::Straddling, _) => [1.0, 0.45],
+            (Flaw::Widened, _) => [0.55, 0.95],
         }
     }
 }
@@ -169,6 +176,9 @@ fn flaws(step: &Step, padding: f64) -> [Flaw; 3] {
             Flaw::Interleaved
         } else if crossed.is_some_and(|crossed| std::ptr::eq(crossed, access)) {
             Flaw::Crossed
+        } else if is_input && access.dtype.is_byte() && (access.strides[axis] != 1 || pitches % 4 != 0) {
+            // Bytes that no asynchronous copy can take pass through registers, as those of a crossed input do.
+            Flaw::Crossed
         } else if is_input && access.dtype.size() == 2 && (access.strides[axis] != 1 || pitches % (ALIGNMENT / 2) != 0)
         {
             Flaw::Misaligned
@@ -179,6 +189,8 @@ fn flaws(step: &Step, padding: f64) -> [Flaw; 3] {
             && !(pitches * access.dtype.size()).is_multiple_of(SECTOR_BYTES)
         {
             Flaw::Straddling
+        } else if is_input && access.dtype.is_byte() {
+            Flaw::Widened
         } else {
             Flaw::None
         }
@@ -187,18 +199,19 @@ fn flaws(step: &Step, padding: f64) -> [Flaw; 3] {
 
 /// The order of a product's terms on tensor cores, in one part.
 pub(super) fn tensor_schedule(step: &Step, math: Math) -> Schedule {
-    let size = step.inputs.iter().map(|input| input.access.dtype.size()).max().unwrap_or(1);
+    let size = step.inputs.iter().map(|input| input.access.dtype.size()).fold(2, usize::max);
     let (atom, depth) = match math {
-        Math::Half | Math::Warpgroup => (16, HALF_DEPTH),
+        Math::Half | Math::Warpgroup | Math::Bytes => (16, HALF_DEPTH),
         Math::Bf16x3 => (32, 32),
         Math::Tf32 => (8, 32),
         // A real f64 `mma` is a chain of multiply-adds. A complex product takes turns between its parts every 8 terms.
         Math::Double => (if step.compute.is_complex() { 8 } else { 1 }, if size > 4 { 16 } else { 32 }),
     };
+    let promotes = math == Math::Bf16x3 || (math == Math::Bytes && step.compute.is_float());
     match leaders(step) {
         // A block holds at least a sector of each input.
         [Some((_, first)), Some((rival, second))]
-            if step.extents[first] > depth / 4 && math != Math::Bf16x3 && !is_minor(step, rival) =>
+            if step.extents[first] > depth / 4 && !promotes && !is_minor(step, rival) =>
         {
             let sector = (32 / size).max(4);
             let blocks = [(first, sector), (second, sector.min(step.extents[second]))];
@@ -208,7 +221,7 @@ pub(super) fn tensor_schedule(step: &Step, math: Math) -> Schedule {
             let order =
                 Schedule { atom, ..Schedule::led_by(step, leaders.into_iter().flatten().map(|(_, axis)| (axis, 1))) };
             // A whole sum of up to twice the usual depth is one block, which needs no padding inside it.
-            let limit = if step.terms() <= 2 * depth && math != Math::Bf16x3 { 2 * depth } else { depth };
+            let limit = if step.terms() <= 2 * depth && !promotes { 2 * depth } else { depth };
             let (vector, pads) = tile::leading_vector(step, math);
             order.blocked(limit, vector, pads)
         }
@@ -268,7 +281,7 @@ impl Pricer<'_> {
         }
     }
 
-    /// The quote for a product whose loaders pad its factors or pick them. No copy can stand for those.
+    /// The quote for a product whose loaders pad its factors, pick them or scale them. No copy can stand for those.
     fn through_lookups(&self) -> Option<Quote> {
         let product = tile::strided(self.step).filter(|it| it.as_product().is_some_and(|it| it.is_matrix()))?;
         let math = tile::math(self.step, self.hardware)?;
@@ -333,11 +346,14 @@ impl Pricer<'_> {
     /// The rough time of the best tiling, and its schedule.
     fn tensor(&self, product: &Step, math: Math) -> (f64, Schedule) {
         let (hardware, schedule) = (self.hardware, tensor_schedule(product, math));
-        let is_half = math == Math::Half;
+        let is_half = matches!(math, Math::Half | Math::Bytes);
         // The multiply-adds a cycle that the largest tiles reach on one multiprocessor, and the side of those tiles.
         let (rate, side) = match math {
-            Math::Half | Math::Warpgroup if hardware.arch == 90 => (WGMMA_SHARE * hardware.half_rate(), 192),
-            Math::Half | Math::Warpgroup => (MMA_SHARE * hardware.mma_rate(), 128),
+            Math::Bytes if product.compute.is_float() => (narrow::FP8_SHARE * hardware.half_rate(), 160),
+            Math::Half | Math::Warpgroup | Math::Bytes if hardware.arch == 90 => {
+                (WGMMA_SHARE * hardware.half_rate(), 192)
+            }
+            Math::Half | Math::Warpgroup | Math::Bytes => (MMA_SHARE * hardware.mma_rate(), 128),
             Math::Bf16x3 => (BF16X3_SHARE * hardware.half_rate() / 6.0, 128),
             Math::Tf32 => (TF32_SHARE * hardware.mma_rate(), 128),
             Math::Double if product.compute.real() == DType::F32 => (WIDENED_SHARE * hardware.double_rate(), 96),
@@ -374,7 +390,11 @@ impl Pricer<'_> {
             resident: if math == Math::Double { 2.0 } else { 1.0 },
             launch_seconds: TILE_LAUNCHES * LAUNCH_SECONDS,
             stage_seconds: STAGE_SECONDS,
-            longest_sum: if math == Math::Double { usize::MAX } else { LONGEST_SINGLE_SUM },
+            longest_sum: match product.compute {
+                DType::I64 | DType::U64 => narrow::LONGEST_EXACT_SUM,
+                compute if math == Math::Double || compute.is_integer() => usize::MAX,
+                _ => LONGEST_SINGLE_SUM,
+            },
         };
         let price = |tiles: Tiles| tiles.price(product, schedule.length(), self.limits);
         // Hopper's oblong tile has about the same area as its square one, and may fill the last wave better.

@@ -138,8 +138,8 @@ impl Model {
         (math, schedule): (Math, &Schedule),
         breadth: usize,
     ) -> Option<Vec<Route>> {
-        let packed = pack::pack(step, copies)?;
-        let own = tile::math(&packed.product, &self.hardware)?;
+        let packed = pack::pack_for(step, copies, math)?;
+        let own = if math == Math::Bytes { math } else { tile::math(&packed.product, &self.hardware)? };
         let mut schedule = schedule.clone();
         if let [only] = &mut schedule.spans[..] {
             // Other copies may have merged other kept axes.

@@ -1,5 +1,6 @@
 //! Tests of routes. Those from `every_route` on need a card.
 
+mod bytes;
 mod dynamic_shapes;
 mod lookups;
 pub(super) mod oracle;

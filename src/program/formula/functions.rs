@@ -184,7 +184,8 @@ impl Draft {
         let keeps_value = is_inexact(dtype) || !is_inexact(x.dtype);
         let value = self.tensor(x.within(dtype), if keeps_value { dtype.accumulator() } else { x.dtype });
         let is_stored = self.dtype(value) == dtype && self.writer(value).is_none();
-        let mark = if dtype != dtype.accumulator() && !is_stored { Mark::Cast } else { Mark::None };
+        let is_exact = x.dtype.is_byte() && dtype.size() == 2;
+        let mark = if dtype != dtype.accumulator() && !is_stored && !is_exact { Mark::Cast } else { Mark::None };
         Ok(Typed::strong(self.convert(value, dtype, mark), dtype))
     }
 }

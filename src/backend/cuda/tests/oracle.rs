@@ -129,7 +129,8 @@ fn evaluate(step: &Step, data: &[Data]) -> Data {
         let mut operands: Vec<Complex> =
             [0.0.into()].into_iter().chain(loads[step.inputs.len()..].iter().map(|x| load(x, &at))).collect();
         for _ in 0..step.terms() {
-            operands[0] += factor(0, &at) * factor(1, &at);
+            let scale = if step.lookups.is_empty() && step.inputs.len() == 3 { factor(2, &at) } else { 1.0.into() };
+            operands[0] += factor(0, &at) * factor(1, &at) * scale;
             for (x, &extent) in at.iter_mut().zip(&step.extents).rev() {
                 *x = (*x + 1) % extent;
                 if *x > 0 {
@@ -160,10 +161,10 @@ pub(crate) fn check_routes(draw: impl Fn(&Model, u64, &mut Rng) -> (Step, Vec<Ro
             let operations = card.model.operations(route).unwrap();
             let Some(mut got) = run(&queue, operations, route.estimate.workspace, &data) else { continue };
             // A negative zero counts as zero.
-            let part = step.output.dtype.real().size();
-            for zero in
-                got.chunks_mut(part).filter(|x| x[part - 1] == 0x80 && x[..part - 1].iter().all(|&byte| byte == 0))
-            {
+            let (part, is_float) = (step.output.dtype.real().size(), step.output.dtype.real().is_float());
+            let is_negative_zero =
+                |x: &[u8]| is_float && x[part - 1] == 0x80 && x[..part - 1].iter().all(|&byte| byte == 0);
+            for zero in got.chunks_mut(part).filter(|x| is_negative_zero(x)) {
                 zero[part - 1] = 0;
             }
             assert!(got == expected, "seed {seed}: {step:?} by {route:?}");

@@ -184,6 +184,7 @@ impl Features {
         let (blocks, warps) = ((tiling.blocks as f64).min(items), (tiling.threads() / 32) as f64);
         let traffic = [A, B, C].map(|tensor| Traffic::new(problem, tiling, tensor));
         let sizes = [A, B, C].map(|tensor| problem.tensors[tensor].dtype.size() as f64);
+        let staged = [A, B].map(|tensor| problem.tensors[tensor].staged.size() as f64);
         let times =
             tiling.operands.map(|operand| if operand.resident { blocks * operand.stages as f64 } else { steps });
         let fetched = |of: &dyn Fn(usize) -> f64| times[A] * of(A) + times[B] * of(B);
@@ -193,7 +194,7 @@ impl Features {
 
         let [g, m, n, k] = [G, M, N, K].map(|role| tiling.padded(role) as f64);
         let (kind, rate) = match tiling.math {
-            Math::Half => (Feature::Half, hardware.mma_rate()),
+            Math::Half | Math::Bytes => (Feature::Half, hardware.mma_rate()),
             Math::Warpgroup => (Feature::Warpgroup, hardware.half_rate()),
             Math::Bf16x3 if tiling.uses_tma() => (Feature::TmaBf16x3, hardware.half_rate() / 2.0),
             Math::Bf16x3 => (Feature::Bf16x3, hardware.half_rate() / 2.0),
@@ -244,14 +245,14 @@ impl Features {
 
         let rewritten = |tensor: usize| match (tiling.is_realigned(tensor), problem.tensors[tensor].function) {
             (true, None) => traffic[tensor].instructions / 2.0,
-            (false, None) => 0.0,
-            (_, Some(_)) => traffic[tensor].instructions,
+            (false, None) if !problem.widens(tensor) => 0.0,
+            _ => traffic[tensor].instructions,
         };
 
         let mut amounts = [0.0; FEATURES];
         for (feature, amount) in [
             (kind, steps * g * m * n * k * if problem.compute.is_complex() { 4.0 } else { 1.0 } / rate),
-            (Feature::Fragments, steps * (factors[A] * sizes[A] + factors[B] * sizes[B]) / 128.0),
+            (Feature::Fragments, steps * (factors[A] * staged[A] + factors[B] * staged[B]) / 128.0),
             (
                 Feature::Conversions,
                 steps * (factors[A] * widened(A) + factors[B] * widened(B)) + items * g * m * n * widened(C),

@@ -54,10 +54,11 @@ pub(super) fn jumps(step: &Step, swapped: bool) -> SmallVec<[Jump; 0]> {
     step.lookups.iter().map(jump).collect()
 }
 
-/// `step` as a product with strides, if it is one whose lookups the loaders can follow.
+/// `step` as a product with strides, if it is one whose lookups the loaders can follow. It leaves out the
+/// scales of a quantised weight.
 pub(crate) fn strided(step: &Step) -> Option<Cow<'_, Step>> {
     if step.lookups.is_empty() {
-        return Some(Cow::Borrowed(step));
+        return Some(super::bytes::scaled(step).map_or(Cow::Borrowed(step), |scaled| Cow::Owned(scaled.product)));
     }
     let mut product = step.as_picked_product()?;
     for Jump { spec, lookup, .. } in jumps(step, false) {
@@ -73,7 +74,7 @@ pub(crate) fn strided(step: &Step) -> Option<Cow<'_, Step>> {
         access.aligned &= (lookup.stride.unsigned_abs() * access.dtype.size()).is_multiple_of(ALIGNMENT)
             && spec.axes().all(|(axis, _)| access.strides[axis] != 1);
         // Single 16-bit elements move so slowly that a copy with margins is faster.
-        if !access.aligned && access.dtype.size() == 2 {
+        if !access.aligned && access.dtype.size() <= 2 {
             return None;
         }
     }

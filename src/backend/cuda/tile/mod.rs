@@ -7,6 +7,7 @@ mod arguments;
 mod atom;
 pub(crate) mod bf16x3;
 pub(crate) mod block_sparse;
+pub(crate) mod bytes;
 mod cost;
 pub(crate) mod generic;
 mod jump;
@@ -26,7 +27,7 @@ pub(crate) mod weights;
 pub(crate) use atom::Math;
 pub(crate) use jump::strided;
 pub(crate) use kernel::{ENTRY, Spec, source};
-pub(crate) use problem::{holds_prologue, leading_vector, math};
+pub(crate) use problem::{holds_prologue, leading_vector, math, takes_pairs};
 pub(crate) use search::{Choice, search};
 
 use super::hardware::Hardware;
@@ -43,9 +44,12 @@ use tiling::Tiling;
 /// `None` if the choice was made for another step and does not fit this one.
 pub(crate) fn launch(step: &Step, choice: &Choice, gate: Option<Gate>, hardware: &Hardware) -> Option<KernelLaunch> {
     let (split_k, raster_width) = (choice.schedule.parts(), choice.raster_width);
-    let (problem, step) = (&choice.problem(step), &*strided(step)?);
+    let (problem, step) = (&choice.problem(step), &*problem::product(step, choice.math)?);
     let tiling = &Tiling::new(problem, &choice.knobs, hardware)?;
-    let atom = Atom::find(tiling.math, problem.tensors[A].dtype, hardware.arch)?;
+    let atom = match problem.pairs {
+        Some(factors) => Atom::for_bytes(tiling.math, factors, hardware.arch)?,
+        None => Atom::find(tiling.math, problem.tensors[A].staged, hardware.arch)?.clone(),
+    };
     let (spec, arguments) = Spec::new(&Instance { step, problem, tiling, atom, split_k, raster_width, gate });
     let map = |t: usize| Some(tiling.boxes[t].as_ref()?.map(problem, t, problem.factor(step, t).access.place));
     let maps = tiling.uses_tma().then(|| [A, B].map(map).into());

@@ -55,13 +55,21 @@ impl Operand {
 
     /// With `resident_steps`, an operand that all tiles share is resident even if its sum takes several steps.
     pub fn new(problem: &Problem, tiling: &Tiling, tensor: usize, resident_steps: bool) -> Operand {
-        let (outer_role, size) = ([M, N][tensor], problem.tensors[tensor].dtype.size());
+        let (outer_role, size) = ([M, N][tensor], problem.tensors[tensor].staged.size());
         let unit = problem.unit_axis(tensor).filter(|&axis| tiling.tile[axis] > 1);
         let k_minor = unit.is_none_or(|axis| problem.axes[axis].role != ROLES[outer_role]);
+        let kept = |axis: usize| {
+            resident_steps && problem.axes[axis].role == Role::Summed && problem.size(Role::Summed) <= SMALL_EXTENT
+        };
+        let is_shared = problem.tensors[tensor].axes().all(|axis| kept(axis) || !tiling.loops(problem, axis));
+        let resident = is_shared && problem.tensors[tensor].function.is_none() && problem.scales_of(tensor).is_none();
         let (mut vector, mut via_registers) = (1, size == 2);
         if let Some(axis) = unit {
             let widest = 1 << (problem.tensors[tensor].vector | tiling.tile[axis]).trailing_zeros();
-            if tiling.weights[axis] == 1 && problem.axes[axis].role != Role::Batch && widest * size >= 4 {
+            // Nothing waits to widen a resident operand's copies, and older cards cannot cut a copy at an odd byte.
+            let may_copy = !problem.widens(tensor) || (!resident && problem.axes[axis].extent.is_multiple_of(2));
+            let is_vector = widest * problem.tensors[tensor].dtype.size() >= 4;
+            if tiling.weights[axis] == 1 && problem.axes[axis].role != Role::Batch && is_vector && may_copy {
                 (vector, via_registers) = (widest, false);
             } else if via_registers {
                 vector = 1 << (widest | problem.axes[axis].extent).trailing_zeros();
@@ -78,11 +86,6 @@ impl Operand {
             _ => odd_multiple(columns * size, 32),
         };
         let matrix = if tiling.sizes[G] > 1 { odd_multiple(rows * pitch, 16) } else { rows * pitch };
-        let kept = |axis: usize| {
-            resident_steps && problem.axes[axis].role == Role::Summed && problem.size(Role::Summed) <= SMALL_EXTENT
-        };
-        let is_shared = problem.tensors[tensor].axes().all(|axis| kept(axis) || !tiling.loops(problem, axis));
-        let resident = is_shared && problem.tensors[tensor].function.is_none();
         let stages = if resident { tiling.count(problem, true) } else { tiling.stages };
         let bytes = matrix * tiling.padded(G);
         Operand {

@@ -1,8 +1,11 @@
 //! A step as the tile family sees it.
 
+use std::borrow::Cow;
+
 use smallvec::{SmallVec, smallvec};
 
 use super::atom::{Atom, Math};
+use super::bytes::{factors, half_dtype, has_pairs, paired, scaled};
 use super::jump::{self, Jump};
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::gpu::Schedule;
@@ -42,6 +45,8 @@ pub(super) struct Axis {
 #[derive(Clone, Debug)]
 pub(super) struct Tensor {
     pub dtype: DType,
+    /// The dtype of its elements in shared memory, which is another for bytes that a loader widens.
+    pub staged: DType,
     /// Its axes, fastest first.
     pub order: Order,
     /// The most elements in an aligned vector along the first of them.
@@ -63,6 +68,10 @@ pub(super) struct Problem {
     pub swapped: bool,
     pub schedule: Schedule,
     pub jumps: SmallVec<[Jump; 0]>,
+    /// The dtypes of A and B, if each of their elements here is a pair of those. `math` is then `Half`.
+    pub pairs: Option<[DType; 2]>,
+    /// Which of A and B has scales, and those.
+    pub scales: Option<(usize, Access)>,
     /// See [`leading_vector`].
     leading_vector: (usize, bool),
 }
@@ -96,51 +105,76 @@ fn functions(step: &Step) -> [Option<usize>; 3] {
 /// The elements in a vector along the first axis of a product's sum, and whether blocks pad that axis to whole vectors.
 pub(crate) fn leading_vector(step: &Step, math: Math) -> (usize, bool) {
     let leader = leaders(step)[0].map(|(access, _)| access.dtype.size());
-    (leader.map_or(1, |size| ALIGNMENT / size), math == Math::Half)
+    (leader.map_or(1, |size| ALIGNMENT / size), matches!(math, Math::Half | Math::Bytes))
 }
 
-/// How tensor cores run `step`, if a tile kernel can hold it with its prologues and its epilogue.
-pub(crate) fn math(step: &Step, hardware: &Hardware) -> Option<Math> {
-    let (lookups, step) = (step.lookups.len(), &*jump::strided(step)?);
+/// Whether a kernel has room for the arguments and the functions of the product `step`, and of `more` tensors that its
+/// loaders follow.
+fn has_room(step: &Step, more: usize) -> bool {
     // An axis has a stride in each tensor, an extent and a divisor. The axis that counts bf16x3 planes may follow.
-    let argument_bytes = (step.extents.len() + 1) * (8 * (step.accesses().count() + lookups) + 16)
-        + 24 * lookups
+    let argument_bytes = (step.extents.len() + 1) * (8 * (step.accesses().count() + more) + 16)
+        + 24 * more
         + 16 * (step.loads().map(|input| input.prologue.scalars().count() + 1).sum::<usize>()
             + step.epilogue.expression.scalars().count());
-    let is_convertible =
-        |dtype: DType| dtype.real().is_float() && !dtype.is_fp8() && (dtype != DType::BF16 || hardware.arch >= 80);
-    let is_factor = |input: &Input| {
-        let dtype = input.access.dtype;
-        is_convertible(dtype)
-            && dtype.real().size() <= step.compute.real().size()
-            && holds_prologue(input, step.compute)
-    };
-    let suits = step.is_product()
+    step.is_product()
         && step.kept < step.extents.len()
         && argument_bytes <= ARGUMENT_BYTES
         && step.extents.iter().all(|&extent| extent < COUNT_LIMIT)
-        && step.inputs.iter().all(is_factor)
-        && is_convertible(step.output.dtype)
-        && step.epilogue.inputs.iter().all(|input| !input.access.dtype.is_fp8())
         && step.output.dtype.accumulator() == step.compute
-        && functions(step).into_iter().flatten().all(|instructions| instructions <= LONGEST_FUNCTION);
-    if !suits {
+        && !step.output.dtype.is_fp8()
+        && functions(step).into_iter().flatten().all(|instructions| instructions <= LONGEST_FUNCTION)
+}
+
+/// How tensor cores run `step`, if a tile kernel can hold it with its prologues and its epilogue. It is never
+/// [`Math::Bytes`], which [`takes_pairs`] offers beside it.
+pub(crate) fn math(given: &Step, hardware: &Hardware) -> Option<Math> {
+    let step = &*jump::strided(given)?;
+    let more = given.lookups.len().max(given.inputs.len() - step.inputs.len());
+    if !step.compute.real().is_float() || !has_room(step, more) {
         return None;
     }
-    let [a, b] = [0, 1].map(|input| step.inputs[input].access.dtype);
+    let half = half_dtype(step);
+    let is_convertible = |dtype: DType| dtype.real().is_float() && (dtype != DType::BF16 || hardware.arch >= 80);
+    let is_factor = |input: &Input| match input.access.dtype {
+        dtype if dtype.is_byte() => half.is_some() && input.is_plain(),
+        dtype => {
+            is_convertible(dtype)
+                && dtype.real().size() <= step.compute.real().size()
+                && holds_prologue(input, step.compute)
+        }
+    };
+    if !step.inputs.iter().all(is_factor) || !is_convertible(step.output.dtype) {
+        return None;
+    }
     let allowed = [
-        (Math::Half, a == b && a.size() == 2 && step.compute == DType::F32),
+        (Math::Half, half.is_some()),
         (Math::Tf32, step.compute.real() == DType::F32 && step.precision == Precision::Tf32),
         (Math::Double, hardware.fast_f64),
     ];
-    let has_atom = |math: Math| Atom::find(math, a, hardware.arch).is_some();
+    let has_atom = |math: Math| Atom::find(math, half.unwrap_or(step.compute), hardware.arch).is_some();
     allowed.into_iter().find(|&(math, is_allowed)| is_allowed && has_atom(math)).map(|(math, _)| math)
+}
+
+/// Whether [`Math::Bytes`] can run `step` as it lies in memory.
+pub(crate) fn takes_pairs(step: &Step, hardware: &Hardware) -> bool {
+    let has_atom = |math| Atom::for_bytes(math, factors(step), hardware.arch).is_some();
+    // An epilogue works in the accumulators, which have 32 bits.
+    has_pairs(step)
+        && (step.compute.size() <= 4 || step.epilogue.is_identity())
+        && has_room(step, 0)
+        && [Math::Half, Math::Warpgroup].into_iter().any(has_atom)
+        && paired(step).is_some()
+}
+
+/// The product with strides whose elements a kernel moves for `given`.
+pub(super) fn product(given: &Step, math: Math) -> Option<Cow<'_, Step>> {
+    if math == Math::Bytes { paired(given).map(Cow::Owned) } else { jump::strided(given) }
 }
 
 impl Problem {
     /// `given` has a [`math`].
     pub fn new(given: &Step, (math, schedule): (Math, &Schedule), swapped: bool) -> Problem {
-        let (product, jumps) = (jump::strided(given), jump::jumps(given, swapped));
+        let (product, jumps) = (product(given, math), jump::jumps(given, swapped));
         let step = product.as_deref().unwrap_or(given);
         let (mut accesses, mut functions) =
             ([&step.inputs[0].access, &step.inputs[1].access, &step.output], functions(step));
@@ -166,14 +200,47 @@ impl Problem {
         }
         let epilogue_bytes = step.epilogue.inputs.iter().map(|input| bytes(step, &input.access)).sum();
         let (schedule, leading_vector) = (schedule.clone(), leading_vector(step, math));
-        Problem { axes, tensors, epilogue_bytes, math, compute: step.compute, swapped, schedule, jumps, leading_vector }
+        for tensor in tensors[..C].iter_mut().filter(|tensor| tensor.dtype.is_byte()) {
+            tensor.staged = half_dtype(step).unwrap_or(tensor.dtype);
+        }
+        let pairs = (math == Math::Bytes).then(|| [A, B].map(|tensor| factors(given)[tensor ^ usize::from(swapped)]));
+        let scales = scaled(given).map(|scaled| (scaled.weight ^ usize::from(swapped), scaled.scales));
+        let (math, compute) = (if pairs.is_some() { Math::Half } else { math }, step.compute);
+        Problem {
+            axes,
+            tensors,
+            epilogue_bytes,
+            math,
+            compute,
+            swapped,
+            schedule,
+            jumps,
+            pairs,
+            scales,
+            leading_vector,
+        }
+    }
+
+    /// Whether each step's products are summed on their own, and then added to the tile's sums in full f32.
+    pub fn promotes(&self) -> bool {
+        self.math == Math::Bf16x3 || (self.pairs.is_some() && self.compute.is_float())
+    }
+
+    /// Whether a loader widens the bytes of this tensor.
+    pub fn widens(&self, tensor: usize) -> bool {
+        self.tensors[tensor].staged != self.tensors[tensor].dtype
+    }
+
+    /// The scales of this tensor, if it has any.
+    pub fn scales_of(&self, tensor: usize) -> Option<&Access> {
+        self.scales.as_ref().filter(|scales| scales.0 == tensor).map(|scales| &scales.1)
     }
 
     /// The schedule with blocks of about `limit` terms, if those give the same bits; else as it is. `granule` is what
     /// keeps the vectors along its first axis whole.
     pub fn blocks(&self, limit: usize, granule: usize) -> Schedule {
-        // Each block of bf16x3 is summed on its own, so its size shows in the bits.
-        let ways = [(granule, true), self.leading_vector].into_iter().filter(|_| self.math != Math::Bf16x3);
+        // Where each block is summed on its own, its size shows in the bits.
+        let ways = [(granule, true), self.leading_vector].into_iter().filter(|_| !self.promotes());
         let mut resized = ways.filter_map(|(vector, pads)| self.schedule.resized(limit, vector, pads));
         resized.next().unwrap_or_else(|| self.schedule.clone())
     }
@@ -211,7 +278,7 @@ impl Problem {
     /// vector.
     pub fn misaligned_rows(&self, tensor: usize) -> Option<usize> {
         let misaligned = self.math == Math::Half && tensor != C && self.tensors[tensor].vector < HALVES;
-        let misaligned = misaligned && self.jumps_of(tensor).next().is_none();
+        let misaligned = misaligned && !self.widens(tensor) && self.jumps_of(tensor).next().is_none();
         self.unit_axis(tensor).filter(|&axis| misaligned && self.axes[axis].role != Role::Batch)
     }
 
@@ -244,7 +311,7 @@ impl Tensor {
             }
             _ => 1,
         };
-        Tensor { dtype: access.dtype, order, vector, bytes: bytes(step, access), function }
+        Tensor { dtype: access.dtype, staged: access.dtype, order, vector, bytes: bytes(step, access), function }
     }
 
     pub fn axes(&self) -> impl Iterator<Item = usize> + Clone + '_ {

@@ -79,7 +79,7 @@ fn price(problem: &Problem, knobs: Knobs, hardware: &Hardware) -> Option<Choice>
     let raster = raster::raster(problem, &tiling, hardware, split_k);
     let features = Arc::new(Features::new(problem, &tiling, hardware, split_k, raster.as_ref()));
     let seconds = hardware.weights.seconds(&features, hardware.clock);
-    let (math, schedule) = (problem.math, problem.schedule.clone());
+    let (math, schedule) = (problem.pairs.map_or(problem.math, |_| Math::Bytes), problem.schedule.clone());
     Some(Choice { knobs, math, schedule, raster_width: raster.map(|raster| raster.width), features, seconds })
 }
 
@@ -138,9 +138,10 @@ impl Climb<'_> {
     /// The best start for one orientation, kind of instruction and way to fetch.
     fn seed(&mut self, swapped: bool, warpgroup: bool, realigns: bool) -> Option<Choice> {
         let problem = &self.problems[usize::from(swapped)];
-        let size = problem.tensors[A].dtype.size().max(problem.tensors[B].dtype.size()) as u16;
+        let size = problem.tensors[A].staged.size().max(problem.tensors[B].staged.size()) as u16;
         let batched =
             [A, B, C].into_iter().filter_map(|t| problem.unit_axis(t)).any(|a| problem.axes[a].role == ROLES[G]);
+        let batched = batched && problem.pairs.is_none();
         let staged = problem.tensors[C].dtype.size() == 2 && problem.size(ROLES[K]) <= LONGEST_STAGED_SEED;
         let (mut best, math): (Option<Choice>, _) = (None, problem.math);
         for [rows, columns] in SEEDS {
@@ -190,7 +191,8 @@ pub(crate) fn search(
 ) -> Vec<Choice> {
     let problems = [false, true].map(|swapped| Problem::new(step, (math, schedule), swapped));
     let mut search = Climb { problems, hardware, found: Vec::new() };
-    let kinds: &[bool] = if math == Math::Half && hardware.arch == 90 { &[false, true] } else { &[false] };
+    let kinds: &[bool] =
+        if matches!(math, Math::Half | Math::Bytes) && hardware.arch == 90 { &[false, true] } else { &[false] };
     let misaligned = [A, B].into_iter().any(|tensor| search.problems[0].misaligned_rows(tensor).is_some());
     let ways: &[bool] = if misaligned && hardware.arch >= 80 { &[false, true] } else { &[false] };
     let mut starts = Vec::new();

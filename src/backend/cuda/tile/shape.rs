@@ -76,7 +76,7 @@ pub(super) fn flatten(problem: &Problem, tile: &[usize], staged: bool) -> (PerAx
     };
     problem.schedule.spans.iter().for_each(|span| place(span.axis));
     let inputs = if problem.tensors[A].bytes >= problem.tensors[B].bytes { [A, B] } else { [B, A] };
-    for tensor in inputs.into_iter().filter(|&tensor| staged || problem.tensors[tensor].dtype.size() == 2) {
+    for tensor in inputs.into_iter().filter(|&tensor| staged || problem.tensors[tensor].staged.size() == 2) {
         problem.unit_axis(tensor).into_iter().for_each(&mut place);
     }
     problem.tensors[C].axes().chain(problem.tensors[inputs[0]].axes()).for_each(place);

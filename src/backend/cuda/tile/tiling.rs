@@ -38,10 +38,10 @@ const RESERVED_BYTES: usize = 1024;
 /// The most columns of one `wgmma`.
 const WGMMA_COLUMNS: usize = 256;
 
-/// The most registers for accumulators that leave enough for fragments and addresses. bf16x3 has no fragments, and two
-/// sets of accumulators.
+/// The most registers for accumulators that leave enough for fragments and addresses. A tile that promotes its sums
+/// has no fragments, and two sets of accumulators.
 const MOST_ACCUMULATORS: usize = 160;
-const MOST_BF16X3_ACCUMULATORS: usize = 192;
+const MOST_PROMOTED_ACCUMULATORS: usize = 192;
 
 /// The registers for addresses and loop state, and for the addresses of an operand that passes through registers. They
 /// are estimates: a kernel that needs more spills, and is slower but right.
@@ -86,6 +86,8 @@ pub(super) type PerAxis = SmallVec<[usize; 8]>;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Tiling {
     pub math: Math,
+    /// See [`Problem::promotes`].
+    pub promotes: bool,
     /// The box.
     pub tile: PerAxis,
     /// What a step along each axis adds to the index within its role.
@@ -119,6 +121,9 @@ impl Tiling {
     /// `None` if the choices need more registers or shared memory than there are.
     pub fn new(problem: &Problem, knobs: &Knobs, hardware: &Hardware) -> Option<Tiling> {
         let math = if knobs.warpgroup { Math::Warpgroup } else { problem.math };
+        if problem.promotes() && !math.is_warpgroup() {
+            return None;
+        }
         let mut tile = shape::tile(problem, knobs);
         let (mut weights, mut sizes) = shape::flatten(problem, &tile, knobs.staged);
         if let Some(axis) = problem.plane_axis() {
@@ -138,6 +143,7 @@ impl Tiling {
             defers: knobs.defers && knobs.staged,
             fetches_late: math.is_warpgroup() || problem.size(Role::Summed) > SMALL_EXTENT,
             math,
+            promotes: problem.promotes(),
             tile,
             weights,
             sizes,
@@ -157,8 +163,8 @@ impl Tiling {
             tiling.vector = if knobs.staged { whole } else { 1 + usize::from(tiling.paired) };
         }
         let size = problem.tensors[C].dtype.size();
-        // Stores of a word or less are slower than realigned vectors.
-        if knobs.staged && tiling.vector * size <= 4 {
+        // Stores of a word or less are slower than realigned vectors, which shift by an even number of bytes.
+        if knobs.staged && size > 1 && tiling.vector * size <= 4 {
             tiling.realigned_axes = tiling.realignable(problem);
             tiling.vector = if tiling.realigned_axes.is_empty() { tiling.vector } else { ALIGNMENT / size };
         }
@@ -189,7 +195,11 @@ impl Tiling {
 
     /// Divides the box among `count` warps so that they multiply and load the least.
     fn share(problem: &Problem, math: Math, sizes: [usize; 4], count: usize) -> Option<([usize; 3], [usize; 3])> {
-        let needed = [sizes[G], sizes[M].div_ceil(16), sizes[N].div_ceil(8)];
+        let mut needed = [sizes[G], sizes[M].div_ceil(16), sizes[N].div_ceil(8)];
+        if math.is_warpgroup() && problem.compute.is_integer() && needed[N] > 4 {
+            // Past 32 columns, the integer `wgmma` has only multiples of 16.
+            needed[N] = needed[N].next_multiple_of(2);
+        }
         let shares = |warps: [usize; 3]| (warps, [G, M, N].map(|role| needed[role].div_ceil(warps[role])));
         let best = if math.is_warpgroup() {
             Some(shares([1, count, 1])).filter(|_| sizes[G] == 1 && sizes[N] <= WGMMA_COLUMNS)
@@ -200,7 +210,7 @@ impl Tiling {
             let all = batches.flat_map(|g| divisors(count / g).map(move |m| [g, m, count / g / m]));
             all.map(shares).min_by_key(|&(warps, [g, m, n])| (g * (m * n + 2 * m + n), warps[G]))
         };
-        let most = if math == Math::Bf16x3 { MOST_BF16X3_ACCUMULATORS } else { MOST_ACCUMULATORS };
+        let most = if problem.promotes() { MOST_PROMOTED_ACCUMULATORS } else { MOST_ACCUMULATORS };
         best.filter(|&(_, each)| sum_registers(problem, math, each) <= most)
     }
 
@@ -328,7 +338,7 @@ impl Tiling {
     /// The steps whose asynchronous products may still be under way when the next step starts. Each keeps a stage busy,
     /// which only a ring of four stages can afford.
     pub fn steps_in_flight(&self) -> usize {
-        usize::from(self.math == Math::Warpgroup && self.stages > 3)
+        usize::from(self.math == Math::Warpgroup && !self.promotes && self.stages > 3)
     }
 
     /// How many steps the copies run ahead of the products.
@@ -357,7 +367,7 @@ impl Tiling {
         let parts = 1 + usize::from(problem.compute.is_complex());
         let factors = match self.math {
             Math::Warpgroup | Math::Bf16x3 => 0,
-            Math::Half => 4 * self.each[M] + 2 * self.each[N],
+            Math::Half | Math::Bytes => 4 * self.each[M] + 2 * self.each[N],
             Math::Tf32 => parts * (8 + 2 * self.each[N]),
             Math::Double => parts * (16 + 4 * self.each[N]),
         };
@@ -371,5 +381,5 @@ impl Tiling {
 
 fn sum_registers(problem: &Problem, math: Math, each: [usize; 3]) -> usize {
     (4 * each.iter().product::<usize>())
-        << (u8::from(matches!(math, Math::Double | Math::Bf16x3)) + u8::from(problem.compute.is_complex()))
+        << (u8::from(math == Math::Double || problem.promotes()) + u8::from(problem.compute.is_complex()))
 }

@@ -45,7 +45,12 @@ impl Boxes {
         // A row that ends early is filled with zeros only at the end of the tensor.
         let whole_rows = tile[unit].is_multiple_of(row) || tile[unit] >= problem.axes[unit].extent;
         let leads = problem.axes[unit].role == along && weights[unit] == 1;
-        if problem.tensors[tensor].vector < HALVES || operand.via_registers || !whole_rows || !leads {
+        if problem.tensors[tensor].vector < HALVES
+            || operand.via_registers
+            || problem.widens(tensor)
+            || !whole_rows
+            || !leads
+        {
             return None;
         }
         let mut axes: PerAxis = problem.tensors[tensor].axes().skip(1).collect();

@@ -3,6 +3,8 @@
 //! A loader's threads copy with `cp.async`; or through registers, if single 16-bit elements must move; or as the
 //! aligned vectors around misaligned rows, which they then realign. Otherwise TMA copies for them.
 
+use smallvec::SmallVec;
+
 use super::Instance;
 use super::writer::{Pass, REALIGN_BATCH, Writer, bits, emit, list};
 use crate::backend::cuda::tile::arguments::Arguments;
@@ -11,9 +13,10 @@ use crate::backend::cuda::tile::thread_map::ThreadMap;
 use crate::backend::cuda::tile::tiling::{G, K, M, N};
 use crate::backend::gpu::kernel::Function;
 use crate::program::ALIGNMENT;
+use crate::types::DType;
 
 /// The name of each loader's type.
-const NAMES: [&str; 2] = ["A", "B"];
+pub(super) const NAMES: [&str; 2] = ["A", "B"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Loader {
@@ -23,6 +26,10 @@ pub(crate) struct Loader {
     pub short: bool,
     /// The function that replaces each element in shared memory.
     pub prologue: Option<Function>,
+    /// The dtype of the elements in shared memory.
+    pub staged: DType,
+    /// If the elements have scales, whether those vary along each axis.
+    pub scales: Option<SmallVec<[bool; 8]>>,
 }
 
 impl Loader {
@@ -40,6 +47,8 @@ impl Loader {
             conjugate: input.conjugate && prologue.is_none(),
             short: problem.unit_axis(tensor).is_some_and(ends_early) && !tiling.is_realigned(tensor),
             prologue,
+            staged: problem.tensors[tensor].staged,
+            scales: problem.scales_of(tensor).map(|scales| super::widening::declare(scales, wide, arguments)),
         }
     }
 }
@@ -64,6 +73,8 @@ impl Writer<'_> {
                 self.fetch_boxes(tensor);
             } else {
                 self.realign(tensor);
+                self.fetch_scales(tensor);
+                self.widen(tensor);
                 self.apply_prologue(tensor);
             }
             emit!(self, "}};");
@@ -73,7 +84,7 @@ impl Writer<'_> {
     /// What the MMA and the main loop need to know of a loader's stages.
     fn shared_layout(&mut self, tensor: usize) {
         let (spec, operand, loader) = (self.spec, &self.spec.tiling.operands[tensor], &self.spec.loaders[tensor]);
-        emit!(self, "typedef {} Element;", spec.tensors[tensor].dtype);
+        emit!(self, "typedef {} Element;", loader.staged);
         self.constants([("START", [0, spec.storage().loader_b][tensor]), ("STAGE_BYTES", operand.bytes)]);
         let strides = [("STRIDE_G", G), ("STRIDE_OUTER", [M, N][tensor]), ("STRIDE_K", K)];
         self.constants(strides.map(|(name, role)| (name, spec.role_stride(tensor, role))));
@@ -82,13 +93,13 @@ impl Writer<'_> {
         self.flags([("CONJUGATE", loader.conjugate), ("HAS_PROLOGUE", loader.prologue.is_some())]);
     }
 
-    fn begin_operand(&mut self, tensor: usize, map: &ThreadMap) -> Vec<Pass> {
+    pub(super) fn begin_operand(&mut self, tensor: usize, map: &ThreadMap) -> Vec<Pass> {
         let strides: Vec<usize> = (0..self.spec.axes.len()).map(|axis| self.spec.axis_stride(tensor, axis)).collect();
         self.begin_passes(tensor, map, &strides)
     }
 
     /// The offset of an operand's element from `shared`.
-    fn address(&self, place: &str) -> String {
+    pub(super) fn address(&self, place: &str) -> String {
         match self.spec.tiling.math.is_warpgroup() {
             true => format!("stage + swizzle<ROWS, SWIZZLE>({place})"),
             false => format!("stage + {place}"),
@@ -170,10 +181,12 @@ impl Writer<'_> {
             for (number, Pass { in_box, place, .. }) in self.begin_operand(tensor, &map).into_iter().enumerate() {
                 for lane in 0..operand.vector {
                     let to = self.address(&format!("{place} + {}", lane * self.lane_stride(tensor, &map)));
-                    emit!(
-                        self,
-                        "    if ({in_box}) *(unsigned short*)(shared + {to}) = half_of(held[{number}], {lane});"
-                    );
+                    let held = format!("held[{number}]");
+                    let word = match self.spec.tensors[tensor].dtype.is_byte() {
+                        true => self.widened(tensor, &held, number, lane / 2),
+                        false => held,
+                    };
+                    emit!(self, "    if ({in_box}) *(unsigned short*)(shared + {to}) = half_of({word}, {lane});");
                 }
             }
         }

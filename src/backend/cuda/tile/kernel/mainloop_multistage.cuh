@@ -27,10 +27,18 @@ struct Mainloop {
         for (int step = 0; step < PREFETCH; step++) fetch_next(p);
     }
 
+    // Loads the scales of a quantised operand, one step before they are used.
+    METHOD void fetch_scales(const Arguments& p, Corner corner, unsigned step) {
+        if (!A::HAS_SCALES && !B::HAS_SCALES) return;
+        scheduler::locate_step(p, step, corner);
+        a.fetch_scales(p.a, corner), b.fetch_scales(p.b, corner);
+    }
+
     // Adds the products of these steps of a tile to `sums`, and calls `meanwhile` once in each step.
     template <class Action>
     METHOD void sum(const Arguments& p, const Corner& tile, scheduler::Steps steps, Accumulators& sums,
                     Action meanwhile) {
+        fetch_scales(p, tile, steps.next);
 #pragma unroll 1
         do {
             int stage_a = stage_of<A>(reading.stage, steps.next), stage_b = stage_of<B>(reading.stage, steps.next);
@@ -38,6 +46,8 @@ struct Mainloop {
             if (!B::RESIDENT) b.deposit(p.b, stage_b);
             await_copies<PREFETCH - 1>();
             a.realign(p.a, stage_a), b.realign(p.b, stage_b);
+            a.widen(p.a, stage_a), b.widen(p.b, stage_b);
+            if (steps.next + 1 < steps.end) fetch_scales(p, tile, steps.next + 1);
             if (A::HAS_PROLOGUE || B::HAS_PROLOGUE) {
                 Corner corner = tile;
                 scheduler::locate_step(p, steps.next, corner);

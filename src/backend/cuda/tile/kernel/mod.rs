@@ -10,6 +10,7 @@ mod mainloop;
 mod mma;
 mod scheduler;
 pub(super) mod staging;
+mod widening;
 mod writer;
 
 use smallvec::SmallVec;
@@ -42,7 +43,7 @@ pub(super) struct Instance<'a> {
     pub step: &'a Step,
     pub problem: &'a Problem,
     pub tiling: &'a Tiling,
-    pub atom: &'static Atom,
+    pub atom: Atom,
     /// The parts of each sum.
     pub split_k: usize,
     /// The columns of tiles in a group of the rasterisation, if there is one.
@@ -68,7 +69,8 @@ impl Instance<'_> {
             .map(|it| (it.lookup.extent as f64 + f64::from(it.spec.first).abs()) * it.lookup.stride.abs() as f64)
             .sum();
         let positions = self.problem.jumps.iter().map(|jump| &jump.positions);
-        self.accesses().chain(positions).any(|access| reach(access) + jumped >= f64::from(i32::MAX))
+        let scales = self.problem.scales.iter().map(|scales| &scales.1);
+        self.accesses().chain(positions).chain(scales).any(|access| reach(access) + jumped >= f64::from(i32::MAX))
             || (self.split_k > 1 && self.step.outputs().saturating_mul(self.split_k) >= 1 << 30)
     }
 }
@@ -108,7 +110,7 @@ pub(crate) struct Spec {
     swapped: bool,
     /// Whether offsets have 64 bits.
     wide: bool,
-    atom: &'static Atom,
+    atom: Atom,
     pub(super) scheduler: Scheduler,
     pub(super) loaders: [Loader; 2],
     pub(super) jumps: Vec<JumpSpec>,
@@ -127,7 +129,7 @@ struct SharedStorage {
 impl Spec {
     /// The kernel for `instance`, and the words of its arguments.
     pub(super) fn new(instance: &Instance<'_>) -> (Spec, Vec<Argument>) {
-        let &Instance { step, problem, tiling, atom, .. } = instance;
+        let &Instance { step, problem, tiling, .. } = instance;
         let axis = |axis: usize| AxisSpec { role: problem.axes[axis].role, ragged: tiling.is_ragged(problem, axis) };
         let stride = |&stride: &isize| match stride {
             0 => Stride::Zero,
@@ -144,7 +146,7 @@ impl Spec {
             complex: step.compute.is_complex(),
             swapped: problem.swapped && (step.compute.is_complex() || tiling.math.planes() > 1),
             wide,
-            atom,
+            atom: instance.atom.clone(),
             scheduler: Scheduler::new(instance, &mut arguments),
             loaders: [A, B].map(|tensor| Loader::new(instance, tensor, wide, &mut arguments)),
             jumps: problem.jumps.iter().map(|jump| jump.spec.clone()).collect(),
@@ -193,8 +195,8 @@ impl Spec {
         let operand = &self.tiling.operands[tensor];
         match role {
             G => operand.matrix,
-            M | N if !operand.k_minor => self.tensors[tensor].dtype.size(),
-            K if operand.k_minor => self.tensors[tensor].dtype.size(),
+            M | N if !operand.k_minor => self.loaders[tensor].staged.size(),
+            K if operand.k_minor => self.loaders[tensor].staged.size(),
             // `swizzle` takes the row in the high half of a position.
             _ if self.is_specific() => 1 << 16,
             _ => operand.pitch,
@@ -210,6 +212,9 @@ impl Spec {
 /// The CUDA C of a kernel.
 pub(crate) fn source(spec: &Spec) -> String {
     let mut writer = Writer { spec, text: PRELUDE.into(), helpers: Vec::new() };
+    if spec.tensors.iter().any(|tensor| tensor.dtype.is_integer() || tensor.dtype.is_fp8()) {
+        writer.text += include_str!("bytes.cuh");
+    }
     writer.tile();
     emit!(writer, "{}", spec.layout);
     writer.scheduler();

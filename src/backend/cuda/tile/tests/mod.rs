@@ -16,7 +16,7 @@ use crate::backend::cuda::tests::{codes, random_product};
 /// Any choice that fits the card, perhaps with a split sum.
 pub(crate) fn random_choice(step: &Step, math: Math, hardware: &Hardware, rng: &mut Rng) -> Choice {
     // The last axis of a product of planes is no part of its sum.
-    let mut sum = strided(step).unwrap().into_owned();
+    let mut sum = problem::product(step, math).unwrap().into_owned();
     if math == Math::Bf16x3 {
         sum.extents.pop();
         sum.accesses_mut().for_each(|access| _ = access.strides.pop());
@@ -26,7 +26,7 @@ pub(crate) fn random_choice(step: &Step, math: Math, hardware: &Hardware, rng: &
         let limits = [&[1, 1, 4][..], &[16, 64, 96, 256], &[8, 24, 64, 128], &[16, 32, 48, 64, 128]];
         let knobs = Knobs {
             swapped: rng.bool(),
-            warpgroup: math == Math::Half && hardware.arch == 90 && rng.bool(),
+            warpgroup: matches!(math, Math::Half | Math::Bytes) && hardware.arch == 90 && rng.bool(),
             limits: limits.map(|limits| *rng.choice(limits).unwrap()),
             leads: [(); 4].map(|()| 1 << rng.u8(..7)),
             warps: 4 * rng.u8(1..=4),
