@@ -13,6 +13,7 @@ mod fused;
 mod gather;
 mod group_plan;
 mod grouped;
+mod interleave;
 mod isa;
 mod kernel;
 mod map_reduce;

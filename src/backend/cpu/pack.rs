@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::copy::{BlockCopy, CopyAxis, CopyPlan, CopyTables};
 use super::cost::PASS_BYTES_A_CYCLE;
+use super::interleave::Interleaving;
 use super::isa::Isa;
 use super::prefetch::Prefetcher;
 use super::tape::{self, Buffers, Tape, same_bits};
@@ -111,6 +112,8 @@ pub(super) fn prologue(isa: Isa, input: &Input, compute: DType) -> Tape {
 /// Packs blocks of one input.
 pub(super) struct Packer {
     copies: Copies,
+    /// For each variant, in place of its copy, if the block is packed as words.
+    interleavings: Vec<Interleaving>,
     tape: Tape,
 }
 
@@ -124,13 +127,24 @@ impl Packer {
     pub fn new(isa: Isa, input: &Input, compute: DType, work: DType, layouts: &[PackedLayout]) -> Packer {
         Packer {
             copies: Copies::new(isa, &input.access, layouts, true),
+            interleavings: Vec::new(),
             tape: prologue(isa, input, compute).convert(work),
+        }
+    }
+
+    /// Packs words whose numbers lie so many bytes `apart` in the tensor.
+    pub fn of_words(isa: Isa, access: &Access, apart: isize, layouts: &[PackedLayout]) -> Packer {
+        let distinct = layouts.iter().map(|layout| (None, layout.len)).collect();
+        Packer {
+            copies: Copies { distinct, of_variant: (0..layouts.len() as u32).collect() },
+            interleavings: layouts.iter().map(|layout| Interleaving::new(isa, access, apart, layout)).collect(),
+            tape: Tape::new(isa, DType::U32),
         }
     }
 
     /// The bytes that the packer points to.
     pub fn footprint(&self) -> usize {
-        self.copies.footprint() + self.tape.footprint()
+        self.copies.footprint() + size_of_val(&self.interleavings[..]) + self.tape.footprint()
     }
 
     /// Returns where the block is: in `buffer`, or still at `from`.
@@ -150,6 +164,10 @@ impl Packer {
         let (copy, len) = self.copies.of(variant);
         // SAFETY: as the caller vouches. A prologue has no operand but the element.
         unsafe {
+            if let Some(interleaving) = self.interleavings.get(variant) {
+                interleaving.run(buffer, from);
+                return buffer;
+            }
             if let Some(copy) = copy {
                 let to = if self.tape.is_empty() { buffer } else { spares.at(0) };
                 copy.run(to, from, prefetcher);

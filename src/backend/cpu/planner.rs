@@ -21,6 +21,7 @@ pub(super) enum StepPlan {
     Permutation(permutation::Plan),
     MapReduce(map_reduce::Plan),
     Product(product::Plan),
+    Words(Box<product::Words>),
     Scatter(scatter::Plan),
     Sort(Cost),
     Grouped(Box<grouped::Plan>),
@@ -68,6 +69,11 @@ impl StepPlan {
         let Some(product) = product::cheapest(isa, step) else {
             return StepPlan::MapReduce(map_reduce::Plan::new(isa, step));
         };
+        if let Some(words) = product::Words::new(isa, step).filter(|words| words.cost().cycles < product.cost.cycles)
+            && words.cost().cycles < map_reduce::Plan::new(isa, step).cost.cycles
+        {
+            return StepPlan::Words(Box::new(words));
+        }
         let may_win = map_reduce::least_cycles(step) < product.cost.cycles;
         match may_win.then(|| map_reduce::Plan::new(isa, step)) {
             Some(other) if other.cost.cycles < product.cost.cycles => StepPlan::MapReduce(other),
@@ -92,6 +98,7 @@ impl StepPlan {
             StepPlan::Permutation(plan) => plan.cost,
             StepPlan::MapReduce(plan) => plan.cost,
             StepPlan::Product(plan) => plan.cost,
+            StepPlan::Words(plan) => plan.cost(),
             StepPlan::Scatter(plan) => plan.cost,
             StepPlan::Sort(cost) => *cost,
             StepPlan::Grouped(plan) => plan.cost,
@@ -106,6 +113,7 @@ impl StepPlan {
             StepPlan::Permutation(plan) => plan.compile(isa, step, workers),
             StepPlan::MapReduce(plan) => plan.compile(isa, step, workers),
             StepPlan::Product(plan) => plan.compile(isa, step, workers),
+            StepPlan::Words(plan) => plan.compile(isa, workers),
             StepPlan::Scatter(plan) => plan.compile(isa, step, workers),
             StepPlan::Sort(_) => Box::new(sort::Sort::new(step)),
             StepPlan::Grouped(plan) => plan.compile(isa, step, workers),

@@ -119,7 +119,10 @@ impl LoopNest {
         let packers = [A, B].map(|tensor| {
             let input = &step.inputs[plan.inputs[tensor]];
             let input = Input { conjugate: input.conjugate && !plan.kernel_conjugates(step, tensor), ..input.clone() };
-            plan.packed[tensor].then(|| Packer::new(isa, &input, step.compute, plan.work, &layouts(tensor)))
+            plan.packed[tensor].then(|| match plan.interleaved[tensor] {
+                Some(apart) => Packer::of_words(isa, &input.access, apart, &layouts(tensor)),
+                None => Packer::new(isa, &input, step.compute, plan.work, &layouts(tensor)),
+            })
         });
         let sums = plan.packed[C].then(|| {
             let layouts = layouts(C);

@@ -18,12 +18,16 @@ mod search;
 mod shared;
 mod single;
 mod vector;
+#[cfg(target_arch = "x86_64")]
+mod word_kernels;
+mod words;
 
 pub(super) use block_sparse::Products;
 pub(super) use plan::Plan;
 #[cfg(test)]
 pub(super) use search::all;
 pub(super) use search::cheapest;
+pub(super) use words::Words;
 
 use self::loops::LoopNest;
 use self::shared::Shared;

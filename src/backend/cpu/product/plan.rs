@@ -45,6 +45,8 @@ pub(in crate::backend::cpu) struct Plan {
     pub(super) tilings: [Tiling; 4],
     /// Whether each tensor goes through a buffer.
     pub(super) packed: [bool; 3],
+    /// For `A` and `B`, if it is packed as words, the bytes from one of a word's numbers to the next.
+    pub(super) interleaved: [Option<isize>; 2],
     /// How many axes of the vectors' bundle, from the fastest, form the runs that vectors cover.
     pub(super) run_axes: usize,
     /// The most columns in a tile.
@@ -79,6 +81,7 @@ impl Plan {
             inputs,
             tilings: [tilings[BATCH].clone(), tilings[ROWS].clone(), tilings[COLUMNS].clone(), tilings[TERMS].clone()],
             packed: [false; 3],
+            interleaved: [None; 2],
             run_axes: 0,
             widest: 1,
             panels: [1; 2],

@@ -42,8 +42,13 @@ struct PlanSpace<'a> {
 
 /// The cheapest plan, if the step is a sum of products.
 pub(in crate::backend::cpu) fn cheapest(isa: Isa, step: &Step) -> Option<Plan> {
+    cheapest_with(isa, step, None)
+}
+
+/// The same, by these kernels alone if they are given.
+pub(super) fn cheapest_with(isa: Isa, step: &Step, only: Option<&'static KernelSet>) -> Option<Plan> {
     let space = PlanSpace::new(isa, step)?;
-    let mut candidates = space.candidates();
+    let mut candidates = space.candidates(only);
     candidates.sort_by(|a, b| a.least_cycles.total_cmp(&b.least_cycles));
     let mut best: Option<Plan> = None;
     for candidate in &candidates {
@@ -63,7 +68,7 @@ pub(in crate::backend::cpu) fn cheapest(isa: Isa, step: &Step) -> Option<Plan> {
 #[cfg(test)]
 pub(in crate::backend::cpu) fn all(isa: Isa, step: &Step, offer: &mut dyn FnMut(&Plan)) {
     let Some(space) = PlanSpace::new(isa, step) else { return };
-    for candidate in &space.candidates() {
+    for candidate in &space.candidates(None) {
         space.plans(candidate, offer);
     }
 }
@@ -95,15 +100,16 @@ impl PlanSpace<'_> {
         if first == 0 { [batch, left, right, terms] } else { [batch, right, left, terms] }
     }
 
-    fn candidates(&self) -> SmallVec<[Candidate; 12]> {
+    fn candidates(&self, only: Option<&'static KernelSet>) -> SmallVec<[Candidate; 12]> {
         use VectorAxis::{Batch, Columns, Terms};
         let (step, mut candidates) = (self.step, SmallVec::new());
-        let (outline, sets) = (Outline::new(step), catalogue::sets(self.isa, self.work));
+        let sets = only.map_or_else(|| catalogue::sets(self.isa, self.work), |set| smallvec::smallvec![set]);
+        let outline = Outline::new(step);
         let larger = usize::from(self.bundles[2].total() > self.bundles[1].total());
         for (along, first) in [(Columns, 0), (Columns, 1), (Terms, larger), (Batch, larger)] {
             let (bundle, tilings) = (lane_bundle(along), self.tilings(first));
             let (lanes, tensors) = (tilings[bundle], accesses(step, [first, 1 - first]));
-            if lanes.cuts.is_empty() {
+            if lanes.cuts.is_empty() || sets[0].stacks[along as usize].is_empty() {
                 continue;
             }
             // Any tensor that is contiguous along the bundle may set its order.

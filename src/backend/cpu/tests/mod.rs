@@ -3,6 +3,8 @@
 mod graphs;
 mod large;
 mod promises;
+#[cfg(target_arch = "x86_64")]
+mod words;
 
 use fastrand::Rng;
 use half::{bf16, f16};
