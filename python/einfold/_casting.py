@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ._kinds import Kind, dtype_name, kind_of_all, type_name
+from ._kinds import FP8, NARROW_FLOATS, Kind, dtype_name, kind_of_all, type_name
 from ._native import DTYPES, Signature
 
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
+_BYTES = ("int8", "uint8", *FP8)
+_FLOATS = ("float16", "float32", "float64", *NARROW_FLOATS)
 _SUPPORTED = frozenset("?bBhHiIlLqQefdFD")
 # Objects, and real and complex long doubles.
 _NUMPY_ONLY = frozenset("OgG")
@@ -99,7 +101,7 @@ def _repaired(array: np.ndarray) -> np.ndarray:
 
 
 def _is_supported(dtype: np.dtype) -> bool:
-    return dtype.char in _SUPPORTED or dtype.name == "bfloat16"
+    return dtype.char in _SUPPORTED or dtype.name in NARROW_FLOATS
 
 
 def _check_cast(what: str, source: Any, target: Any, casting: Any) -> None:
@@ -115,6 +117,22 @@ def widened(operands: Sequence[Any], out: Any, dtype: Any) -> Any:
     return None if wide == result_dtype(operands) else wide
 
 
+def unconverted(operands: Sequence[Any], out: Any, dtype: Any, casting: str) -> str | None:
+    """The name of the dtype that `dtype` or `out` asks for, if 8-bit numbers are involved and need no conversion for it.
+
+    The engine then widens the operands as it reads them, or rounds its result to an 8-bit float.
+    """
+    asked = {dtype_name(own) for own in (dtype, getattr(out, "dtype", None)) if own is not None}
+    if len(asked) != 1 or casting in ("no", "equiv") or not all(hasattr(x, "dtype") for x in operands):
+        return None
+    (target,), names = asked, [dtype_name(operand.dtype) for operand in operands]
+    if any(name not in DTYPES for name in (*names, target)) or not any(name in _BYTES for name in (*names, target)):
+        return None
+    common = Signature.dense([()] * (len(names) + 1), [*names, target]).dtype
+    is_rounded = target in FP8 and common in _FLOATS
+    return target if is_rounded or (common == target and set(names) != {target}) else None
+
+
 def converted(operands: Sequence[Any], dtype: Any, casting: str, astype: Callable[[Any, str], Any]) -> list[Any]:
     """Another library's arrays, in the `dtype` that was asked for."""
     if dtype is None and casting not in ("no", "equiv"):
@@ -127,8 +145,15 @@ def converted(operands: Sequence[Any], dtype: Any, casting: str, astype: Callabl
 
 
 def check_named_cast(what: str, source: str, target: str, casting: Any) -> None:
-    """Checks a cast between the dtypes of these names, without needing NumPy to know bfloat16."""
-    if source == target:
+    """Checks a cast between the dtypes of these names, without needing NumPy to know the narrow floats."""
+    if source == target or (source in FP8 and target == "bfloat16" and casting not in ("no", "equiv")):
+        return
+    if source in FP8 or target in FP8:
+        # float16 holds every 8-bit float, and those hold no other dtype but bool.
+        wide, narrow = ("float16" if name in NARROW_FLOATS else name for name in (source, target))
+        inexact = casting in ("no", "equiv") or (casting == "safe" and target in FP8 and source != "bool")
+        if inexact or not np.can_cast(wide, narrow, casting):
+            raise TypeError(f"{what} cannot be cast from {source} to {target} under the rule {casting!r}")
         return
     if "bfloat16" not in (source, target):
         return _check_cast(what, source, target, casting)

@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 
 from . import _casting, _notation, _planning, _steps
-from ._kinds import Kind, kind_of, type_name
+from ._kinds import FP8, Kind, kind_of, type_name
 from ._options import Options, is_job
 
 # From an expression, chunks, options, a dtype and a device to the chunks' contraction.
@@ -53,6 +53,8 @@ def einsum(
     terms, output = _planning.check(expression, shapes, options.strict)
     path = _planning.path_for(expression, shapes, _planning.resolved(expression, shapes, options))
     arrays = _casting.converted(arrays, dtype, casting, lambda array, name: array.astype(name))
+    if any(array.dtype.name in FP8 for array in arrays):
+        arrays = [array.astype(_casting.result_dtype(arrays)) for array in arrays]
     common = np.result_type(*(array.dtype for array in arrays))
     # The engine adds 16-bit floats in float32, and so do the tasks that merge its results.
     wide = np.dtype("float32") if common.name in ("float16", "bfloat16") else common

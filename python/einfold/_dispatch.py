@@ -76,7 +76,10 @@ def _check(options: Options, keywords: Keywords) -> None:
 
 def _on_numpy(expression: str, operands: Sequence[Any], options: Options, keywords: Keywords) -> Any:
     out, dtype, order, casting, name = keywords
-    promoted = _casting.promoted(operands, out, dtype, casting)
+    if isinstance(out, np.ndarray | None) and (asked := _casting.unconverted(operands, out, dtype, casting)):
+        promoted, options = _casting.promoted(operands), options._replace(result_dtype=asked)
+    else:
+        promoted = _casting.promoted(operands, out, dtype, casting)
     if _casting.needs_numpy(promoted):
         result = _delegation.by_numpy(expression, promoted, options, order)
         if out is None:
@@ -124,8 +127,10 @@ def _on_overriding(expression: str, operands: Sequence[Any], options: Options, k
     return _running.assign(result, keywords.out, options, keywords.casting) if is_scaled(options) else result
 
 
-def _adopted(library: _libraries.Library, operands: Sequence[Any], keywords: Keywords) -> list[Any]:
-    """The operands as arrays of `library`, in the dtype that was asked for."""
+def _adopted(
+    library: _libraries.Library, operands: Sequence[Any], options: Options, keywords: Keywords
+) -> tuple[list[Any], Options]:
+    """The operands as arrays of `library`. Either they or the options have the dtype that was asked for."""
     if keywords.device is not None and _devices.named(keywords.device).name != library.device.name:
         raise ValueError(
             f"the operands are on {library.device.name}, but device is {keywords.device!r}; move them first"
@@ -133,13 +138,15 @@ def _adopted(library: _libraries.Library, operands: Sequence[Any], keywords: Key
     if keywords.out is not None and not library.owns(keywords.out):
         raise TypeError(f"out is a {type(keywords.out).__name__}, but must be of the same kind as the operands")
     adopted = [library.adopt(index, operand) for index, operand in enumerate(operands)]
+    if asked := _casting.unconverted(adopted, keywords.out, keywords.dtype, keywords.casting):
+        return adopted, options._replace(result_dtype=asked)
     dtype = _casting.widened(adopted, keywords.out, keywords.dtype)
-    return _casting.converted(adopted, dtype, keywords.casting, library.astype)
+    return _casting.converted(adopted, dtype, keywords.casting, library.astype), options
 
 
 def _on_library(expression: str, operands: Sequence[Any], options: Options, keywords: Keywords) -> Any:
     library = _libraries.owner(kind_of_all(operands), operands)
-    arrays = _adopted(library, operands, keywords)
+    arrays, options = _adopted(library, operands, options, keywords)
     return _running.run_foreign(library, expression, arrays, options, keywords.out, keywords.casting)
 
 
@@ -148,7 +155,7 @@ def _on_torch(expression: str, operands: Sequence[Any], options: Options, keywor
 
     library, out = _libraries.owner(Kind.TORCH, operands), keywords.out
     calls.check_storage([*operands, out])
-    tensors = _adopted(library, operands, keywords)
+    tensors, options = _adopted(library, operands, options, keywords)
     if library.can_lend([*tensors, out]):
         return _running.run_foreign(library, expression, tensors, options, out, keywords.casting)
     return _running.assign(calls.by_numpy_rules(expression, tensors, options), out, options, keywords.casting)
@@ -159,7 +166,12 @@ def _on_jax(expression: str, operands: Sequence[Any], options: Options, keywords
 
     if keywords.out is not None:
         raise TypeError("JAX arrays are immutable, so they cannot be `out`")
-    arrays = _jax.by_numpy_rules(operands, keywords.dtype, keywords.casting, keywords.device)
+    arrays = [_jax.as_array(*pair) for pair in enumerate(operands)]
+    dtype = options.preferred_dtype if keywords.dtype is None else keywords.dtype
+    if asked := _jax.unconverted(arrays, dtype, keywords.casting):
+        _jax.check_home(arrays, keywords.device)
+        return _jax.contract(expression, arrays, options._replace(result_dtype=asked))
+    arrays = _jax.by_numpy_rules(arrays, keywords.dtype, keywords.casting, keywords.device)
     return _jax.contract(expression, arrays, options)
 
 

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from . import _casting, _devices, _native, _notation, _planning, _running
-from ._kinds import Kind, dtype_name, kind_of, type_name
+from ._kinds import FP8, Kind, dtype_name, kind_of, type_name
 from ._options import Options, check_differentiable, is_job, text, without
 
 # Exported programs hold this name, so it never changes.
@@ -52,6 +52,15 @@ def by_numpy_rules(operands: Sequence[Any], dtype: Any, casting: str, device: st
     return [array if array.dtype.name == common else _astype(array, common) for array in arrays]
 
 
+def unconverted(arrays: Sequence[Any], dtype: Any, casting: str) -> str | None:
+    """The name of the result's dtype, which is `dtype` if that is given, where 8-bit arrays can stay as they are."""
+    if any(array.dtype.name not in _native.DTYPES for array in arrays):
+        return None
+    asked = _casting.unconverted(arrays, None, _casting.result_dtype(arrays) if dtype is None else dtype, casting)
+    # A real operand's cotangent could not be made from a complex one.
+    return asked if asked and "complex" not in asked and jax.dtypes.canonicalize_dtype(asked).name == asked else None
+
+
 def check_home(arrays: Sequence[Any], device: str | None) -> None:
     """Checks that the arrays are on the device that was asked for, if one was."""
     if device is not None and _devices.named(device).name != (home := _home(arrays)):
@@ -66,12 +75,17 @@ def _home(arrays: Sequence[Any]) -> str:
 
 
 def contract(expression: str, arrays: Sequence[Any], options: Options) -> Any:
-    """Contracts arrays of one dtype."""
-    dtype = (
-        arrays[0].dtype if options.preferred_dtype is None else jax.dtypes.canonicalize_dtype(options.preferred_dtype)
-    )
-    wide = jnp.promote_types(dtype, arrays[0].dtype) if dtype.name in _native.DTYPES else arrays[0].dtype
-    if wide != arrays[0].dtype:
+    """Contracts arrays of one dtype, or of any if the options have that of the result."""
+    if options.result_dtype is None and options.preferred_dtype is not None:
+        options = options._replace(result_dtype=unconverted(arrays, options.preferred_dtype, "safe"))
+    own = jnp.dtype(options.result_dtype or arrays[0].dtype)
+    if own.name in FP8:
+        options = options._replace(result_dtype=own.name)
+    dtype = own if options.preferred_dtype is None else jax.dtypes.canonicalize_dtype(options.preferred_dtype)
+    widens = dtype != own and dtype.name in _native.DTYPES and own.name not in FP8
+    wide = jnp.promote_types(dtype, own) if widens else own
+    if wide != own:
+        options = options._replace(result_dtype=None)
         # TF32 holds every 16-bit float exactly, so their product still runs on tensor cores.
         is_exact = len(arrays) == 2 and jnp.issubdtype(arrays[0].dtype, jnp.floating) and arrays[0].dtype.itemsize == 2
         arrays, options = [array.astype(wide) for array in arrays], options._replace(tf32=options.tf32 or is_exact)
@@ -79,7 +93,7 @@ def contract(expression: str, arrays: Sequence[Any], options: Options) -> Any:
         return _job(expression, arrays, options)
     if options.max_bytes is not None or options.max_elements is not None or options.path or options.saved:
         # XLA would plan only when it runs, where no warning and none of Python's exceptions can come from.
-        signature = _native.Signature.dense([array.shape for array in arrays], [dtype_name(wide)])
+        signature = _native.Signature.dense([x.shape for x in arrays], [dtype_name(x.dtype) for x in arrays])
         _native.Plan(expression, signature, "C", _devices.named(_home(arrays)), text(options))
     result = _bind(arrays, expression, text(options))
     return _running.scaled(result if result.dtype == dtype else result.astype(dtype), None, options)
@@ -123,13 +137,14 @@ def _evaluate(*arrays: Any, expression: str, options: str) -> Any:
 def _result_type(*operands: Any, expression: str, options: str) -> Any:
     first, shapes = operands[0], [operand.shape for operand in operands]
     if all(isinstance(extent, int) for shape in shapes for extent in shape):
-        shape = _native.check(expression, _native.Signature.dense(shapes, [first.dtype.name]), options)
+        shape = _native.check(expression, _native.Signature.dense(shapes, [x.dtype.name for x in operands]), options)
     else:
         # The extents are symbols, as in `jax.export`. The kernel checks their values.
         terms, output = _planning.spelled_out(expression, [len(shape) for shape in shapes])
         shape = [_notation.extents(terms, shapes)[label] for label in output]
     sharding = first.sharding.update(spec=jax.sharding.PartitionSpec(*[None] * len(shape)))
-    return first.update(shape=tuple(shape), weak_type=False, sharding=sharding)
+    dtype = jnp.dtype(dict(pair.partition("=")[::2] for pair in options.split(";")).get("dtype", first.dtype))
+    return first.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, expression: str, options: str) -> tuple[Any, Any]:
@@ -153,6 +168,8 @@ def _transpose(cotangent: Any, *operands: Any, expression: str, options: str) ->
     # The cotangent is summed where the operand broadcasts, and is constant along a label that only the operand has.
     kept = "".join(label for label, extent in own.items() if extent != 1 and label in "".join(others))
     factors = [*operands[:index], *operands[index + 1 :], cotangent]
+    if without(options, "dtype") != options:
+        options = f"{without(options, 'dtype')}dtype={operands[index].aval.dtype.name};"
     result = _bind(factors, _notation.written(others, kept), without(options, "strict", "path", "saved"))
     found = dict(zip(kept, result.shape, strict=True))
     result = jnp.broadcast_to(result.reshape([found.get(label, 1) for label in own]), tuple(own.values()))

@@ -10,6 +10,10 @@ import numpy as np
 
 T = TypeVar("T")
 
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+# The floats that NumPy knows only through `ml_dtypes`.
+NARROW_FLOATS = ("bfloat16", *FP8)
+
 # It is taken as the package is imported, since programs then put einfold's `einsum` in its place.
 numpy_einsum: Callable[..., Any] = np.einsum
 
@@ -84,7 +88,9 @@ def type_name(operand: Any) -> str:
 def dtype_name(dtype: Any) -> str:
     """The common name of a dtype of NumPy, PyTorch, CuPy, JAX or the array API standard."""
     name = str(dtype)
-    return name.rpartition(".")[2] if name == "bfloat16" or (name[:1] != "<" and "." in name) else np.dtype(dtype).name
+    return (
+        name.rpartition(".")[2] if name in NARROW_FLOATS or (name[:1] != "<" and "." in name) else np.dtype(dtype).name
+    )
 
 
 def is_compiling() -> bool:

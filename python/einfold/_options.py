@@ -75,6 +75,8 @@ class Options(NamedTuple):
     beta: complex = 0
     progress: Callable[[int, int], object] | None = None
     preferred_dtype: Any = None
+    # The name of the result's dtype, if the engine is to make that from operands that do not promote to it.
+    result_dtype: str | None = None
 
 
 DEFAULT = Options()
@@ -147,6 +149,8 @@ def text(chosen: Options) -> str:
         pairs += f"{name}=1;" if is_set else ""
     if chosen.semiring != DEFAULT.semiring:
         pairs += f"semiring={chosen.semiring};"
+    if chosen.result_dtype is not None:
+        pairs += f"dtype={chosen.result_dtype};"
     if chosen.min_slices != 1:
         pairs += f"min_slices={chosen.min_slices};"
     if chosen.max_bytes is not None:

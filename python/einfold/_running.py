@@ -77,7 +77,7 @@ def run_foreign(
 def _can_write(
     out: Any, like: Signature, shape: list[int], operands: tuple[Any, ...], signature: Signature, options: Options
 ) -> bool:
-    fits = (like.dtype, like.shapes) == (signature.dtype, [shape])
+    fits = (like.dtype, like.shapes) == (options.result_dtype or signature.dtype, [shape])
     return fits and not is_job(options) and Tensor.is_separate(out, operands)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import _casting, _delegation, _native, _sparse
-from .._kinds import type_name
+from .._kinds import FP8, type_name
 from .._options import Options, is_job, text
 from . import autograd, batching, dtypes, operators  # noqa: F401
 from .readable import DTYPES, PLAIN, are_traceable, is_ours
@@ -63,7 +63,11 @@ def _with_sparse(expression: str, operands: Sequence[Any], options: Options) -> 
 
 
 def by_numpy_rules(expression: str, operands: Sequence[Any], options: Options) -> Any:
-    """The contraction, in the dtype that NumPy would give it."""
+    """The contraction, in the dtype that NumPy would give it, or else in the one that the options name."""
+    if options.result_dtype is not None:
+        asked = getattr(torch, options.result_dtype)
+        operands = operands if options.result_dtype in FP8 else [operand.to(asked) for operand in operands]
+        return by_numpy_rules(expression, operands, options._replace(result_dtype=None)).to(asked)
     if all(map(is_ours, operands)):
         if is_job(options):
             raise TypeError("rescale and progress need plain tensors, which no gradient, transform or tracer follows")
