@@ -55,6 +55,8 @@ pub use api::contract_iter;
 pub use api::{CudarcView, CudarcViewMut};
 pub use api::{Device, Einsum, Operand, Output, Plan, ResultLayout, Tensor, View, ViewMut, contract, contract_into};
 pub use api::{Job, Objective, Order, Progress, Search};
+#[cfg(all(feature = "files", any(feature = "cuda", feature = "wgpu")))]
+pub use api::{Profile, Timings};
 pub use backend::stop::Canceller;
 pub use error::{Error, Result};
 pub use spec::TensorDesc;

@@ -21,14 +21,15 @@ impl Device {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Descriptor`] if the variable names no device, and [`Error::BackendUnavailable`] if that one is missing.
+    /// [`Error::Descriptor`] if the variable names no device, [`Error::BackendUnavailable`] if that one is missing, and
+    /// [`Error::Profile`] if the device's stored profile is damaged.
     pub fn get_default() -> Result<Device> {
         let mut default = DEFAULT.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(device) = &*default {
             return Ok(device.clone());
         }
         let device = match std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
-            None => Device::auto(),
+            None => Device::best()?,
             Some(name) => name.to_string_lossy().parse().map_err(|error| match error {
                 Error::Descriptor { reason } => Error::descriptor(format!("in {VARIABLE}, {reason}")),
                 other => other,

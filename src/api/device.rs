@@ -84,7 +84,8 @@ impl Device {
     /// The CUDA card with this ordinal.
     ///
     /// # Errors
-    /// [`Error::BackendUnavailable`] if the feature `cuda`, the driver, NVRTC or the card is missing.
+    /// [`Error::BackendUnavailable`] if the feature `cuda`, the driver, NVRTC or the card is missing, and
+    /// [`Error::Profile`] if the card's stored profile is damaged.
     pub fn cuda(ordinal: usize) -> Result<Device> {
         #[cfg(feature = "cuda")]
         let open = || backend::cuda::open(ordinal);
@@ -96,7 +97,8 @@ impl Device {
     /// The wgpu adapter with this index; the most capable is 0.
     ///
     /// # Errors
-    /// [`Error::BackendUnavailable`] if the feature `wgpu` or the adapter is missing.
+    /// [`Error::BackendUnavailable`] if the feature `wgpu` or the adapter is missing, and [`Error::Profile`] if the
+    /// adapter's stored profile is damaged.
     pub fn wgpu(index: usize) -> Result<Device> {
         #[cfg(feature = "wgpu")]
         let open = || backend::wgpu::open(index);
@@ -105,12 +107,19 @@ impl Device {
         Device::opened_once("wgpu", index, open)
     }
 
-    /// CUDA, else a hardware wgpu adapter, else the CPU.
+    /// CUDA, else a hardware wgpu adapter, else the CPU. It is the CPU too if the GPU's stored profile is damaged, which
+    /// parsing `"auto"` reports.
     pub fn auto() -> Device {
-        let gpu = Device::cuda(0).ok();
+        Device::best().inspect_err(|error| tracing::warn!(%error, "the CPU is used")).unwrap_or_else(|_| Device::cpu())
+    }
+
+    /// [`Device::auto`], but a damaged profile is an error, and does not pass for a missing GPU.
+    pub(super) fn best() -> Result<Device> {
+        let found = |opened: &Result<Device>| matches!(opened, Ok(_) | Err(Error::Profile { .. }));
+        let gpu = Some(Device::cuda(0)).filter(found);
         #[cfg(feature = "wgpu")]
-        let gpu = gpu.or_else(|| backend::wgpu::has_hardware().then(|| Device::wgpu(0).ok())?);
-        gpu.unwrap_or_else(Device::cpu)
+        let gpu = gpu.or_else(|| backend::wgpu::has_hardware().then(|| Device::wgpu(0)).filter(found));
+        gpu.unwrap_or_else(|| Ok(Device::cpu()))
     }
 
     /// This device if it has all of `dtypes` and the one that they promote to, and otherwise the CPU, which has all.
@@ -225,7 +234,7 @@ impl FromStr for Device {
     fn from_str(name: &str) -> Result<Device> {
         let (kind, index) = name.split_once(':').map_or((name, Ok(0)), |(kind, index)| (kind, index.parse()));
         match (kind, index) {
-            _ if name == "auto" => Ok(Device::auto()),
+            _ if name == "auto" => Device::best(),
             _ if name == "cpu" => Ok(Device::cpu()),
             ("cuda", Ok(ordinal)) => Device::cuda(ordinal),
             ("wgpu", Ok(index)) => Device::wgpu(index),

@@ -5,6 +5,8 @@
 mod arithmetic;
 mod binding;
 mod block_sparse;
+#[cfg(all(feature = "files", any(feature = "cuda", feature = "wgpu")))]
+mod calibration;
 mod constants;
 mod contract;
 mod create;
@@ -49,6 +51,8 @@ mod wgpu;
 mod wgpu_interop;
 
 pub use block_sparse::{BlockDesc, BlockOperand, BlockPlan, BlockTensor, contract_blocks, contract_each};
+#[cfg(all(feature = "files", any(feature = "cuda", feature = "wgpu")))]
+pub use calibration::{Profile, Timings};
 pub use contract::{contract, contract_into, contract_iter};
 #[cfg(feature = "cudarc-0-19")]
 pub use cudarc::{CudarcView, CudarcViewMut};

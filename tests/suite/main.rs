@@ -9,6 +9,8 @@ mod reference;
 mod api;
 mod block_sparse;
 mod bytes;
+#[cfg(all(feature = "cli", any(feature = "cuda", feature = "wgpu")))]
+mod calibration;
 #[cfg(feature = "cli")]
 mod cli;
 #[cfg(feature = "cuda")]

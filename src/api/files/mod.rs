@@ -1,7 +1,7 @@
 //! Tensor files as people save them. A format is told by its first bytes, and no header is trusted further than the
 //! file's length bears it out.
 
-mod atomic;
+pub(super) mod atomic;
 mod elements;
 mod fault;
 mod npy;

@@ -5,6 +5,8 @@
 //! an `executable` of them, with `kernels` that are `prebuilt`, on `disk` or from `nvrtc`.
 
 mod block_sparse;
+#[cfg(feature = "files")]
+pub(crate) mod calibrate;
 mod card;
 mod command;
 mod compile;
@@ -94,10 +96,12 @@ impl Cuda {
     fn new(queue: Queue, stamp: &str) -> Cuda {
         let context = &queue.card.context;
         let (hardware, gibibytes) = (&context.hardware, context.total_memory as f64 / f64::from(1 << 30));
+        let is_stored = !std::ptr::eq(hardware.weights, &*tile::weights::BUILT_IN);
+        let profile = if is_stored { hardware.weights.profile.mention() } else { String::new() };
         let capabilities = Capabilities {
             name: context.name.clone(),
             description: format!(
-                "{stamp}, sm_{}, {} multiprocessors, {gibibytes:.0} GiB",
+                "{stamp}, sm_{}, {} multiprocessors, {gibibytes:.0} GiB{profile}",
                 hardware.arch, hardware.multiprocessors
             ),
             total_memory: context.total_memory,

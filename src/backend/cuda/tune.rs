@@ -1,7 +1,5 @@
 //! Offers the tuner the best few routes for a group, and remembers the winner on disk.
 
-use std::sync::Arc;
-
 use super::Cuda;
 use super::card::Card;
 use super::command::prepare;
@@ -11,7 +9,7 @@ use super::quote::quotes;
 use super::route::Route;
 use crate::backend::Executable;
 use crate::backend::gpu::tune::{self, MOST_SLOWDOWN};
-use crate::program::Group;
+use crate::program::{Group, Program};
 
 /// The routes that are tried for each quote, and the most that are timed in all.
 const ROUTES_EACH: usize = 10;
@@ -38,18 +36,22 @@ fn contenders(card: &Card, group: &Group, workspace: usize) -> Vec<Route> {
     ranked.into_iter().take(MOST_ROUTES).map(|(_, route)| route).collect()
 }
 
+/// Each route as an executable of its program, unless it cannot be built. Their kernels are compiled side by side.
+pub(super) fn ways(backend: &Cuda, routes: &[(&Program, &Route)]) -> Vec<Option<Box<dyn Executable>>> {
+    let card = backend.queue.card;
+    let operations = routes.iter().map(|(_, route)| card.model.operations(route).unwrap_or_default()).collect();
+    let way = |(&(program, route), commands): (&(&Program, &Route), crate::error::Result<Option<Vec<_>>>)| {
+        let commands = commands.ok()?.filter(|commands| !commands.is_empty())?;
+        let compiled = Compiled::new(&backend.queue, program, commands, route.estimate.workspace, Vec::new());
+        Some(Box::new(compiled) as Box<dyn Executable>)
+    };
+    routes.iter().zip(prepare(card, operations)).map(way).collect()
+}
+
 fn race(card: &'static Card, group: &Group, workspace: usize) -> Option<usize> {
     let (program, backend) = (tune::alone(group), Cuda::new(Queue::new(card).ok()?, "tuning"));
     let routes = contenders(card, &program.groups[0], workspace);
-    let operations = routes.iter().map(|route| card.model.operations(route).unwrap_or_default()).collect();
-    let way = |(route, commands): (&Route, crate::error::Result<Option<Vec<_>>>)| {
-        let commands = commands.ok()?.filter(|commands| !commands.is_empty())?;
-        let compiled =
-            Compiled::new(&Arc::clone(&backend.queue), &program, commands, route.estimate.workspace, Vec::new());
-        Some(Box::new(compiled) as Box<dyn Executable>)
-    };
-    let ways: Vec<_> = routes.iter().zip(prepare(card, operations)).map(way).collect();
-    tune::fastest(&backend, &program, &ways)
+    tune::fastest(&backend, &program, &ways(&backend, &Vec::from_iter(routes.iter().map(|route| (&program, route)))))
 }
 
 /// The fastest route within `workspace` bytes. `None` if there is nothing to choose, or no memory to try it in.

@@ -73,10 +73,11 @@ impl Limits {
         if compute.real().size() == 8 { self.flops_64 } else { self.flops_32 }
     }
 
-    /// How many times their modelled time kernels in this compute dtype count against a watchdog. The model has the 64-bit
-    /// units of a data centre's card, and most cards have a thirty-second of those.
-    pub fn caution(compute: DType) -> f64 {
-        if compute.real().size() == 8 { 32.0 } else { 1.0 }
+    /// How many times their modelled time kernels in this compute dtype count against a watchdog. The model's 64-bit rate
+    /// may be a guess, so such work counts at that of the slowest cards.
+    pub fn caution(&self, compute: DType) -> f64 {
+        const SLOWEST_64: f64 = 64.0;
+        if compute.real().size() == 8 { (SLOWEST_64 * self.flops_64 / self.flops_32).max(1.0) } else { 1.0 }
     }
 
     /// The bytes that an element takes in workgroup memory.

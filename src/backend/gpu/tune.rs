@@ -26,6 +26,23 @@ pub(crate) fn alone(group: &Group) -> Program {
     Program { groups: vec![group], ..Program::default() }
 }
 
+/// The sum of products of row-major inputs, each given as its axes; the last list is the result's. The result's axes
+/// come first in `extents`.
+#[cfg(feature = "files")]
+pub(crate) fn dense_step(terms: &[Vec<usize>], extents: &[usize], dtype: crate::types::DType) -> Step {
+    let access = |index: usize| {
+        let (mut strides, mut next) = (crate::types::Strides::from_elem(0, extents.len()), 1);
+        for &axis in terms[index].iter().rev() {
+            strides[axis] = next;
+            next *= extents[axis] as isize;
+        }
+        Access { place: Place::Argument(index), dtype, strides, aligned: true }
+    };
+    let result = terms.len() - 1;
+    let inputs = (0..result).map(|index| crate::program::Input::plain(access(index)));
+    Step::new(extents.into(), terms[result].len(), inputs, access(result)).canonical(0)
+}
+
 /// A buffer of ones for each argument of `group`, and the origin in it.
 fn stand_ins(backend: &dyn Backend, group: &Group) -> Result<Vec<(Buffer, usize)>> {
     let mut needs = Vec::new();
@@ -53,10 +70,13 @@ fn stand_ins(backend: &dyn Backend, group: &Group) -> Result<Vec<(Buffer, usize)
     needs.into_iter().map(ones).collect()
 }
 
-/// The index of the fastest of `ways`, of which the first is the model's choice and any may be missing. Each runs
-/// `program`, which [`alone`] made. `None` if there is no memory to try them in.
-pub(crate) fn fastest(backend: &dyn Backend, program: &Program, ways: &[Option<Box<dyn Executable>>]) -> Option<usize> {
-    let tensors = stand_ins(backend, &program.groups[0]).ok()?;
+/// The seconds that each of `ways` takes, unless it is missing or fails. Each runs `program`, which [`alone`] made.
+pub(crate) fn times(
+    backend: &dyn Backend,
+    program: &Program,
+    ways: &[Option<Box<dyn Executable>>],
+) -> Result<Vec<Option<f64>>> {
+    let tensors = stand_ins(backend, &program.groups[0])?;
     let arguments: Vec<_> =
         tensors.iter().map(|(buffer, offset)| Binding { memory: buffer.memory(), offset: *offset }).collect();
     let scalars = vec![Scalar::from(1); program.groups[0].scalars()];
@@ -71,8 +91,14 @@ pub(crate) fn fastest(backend: &dyn Backend, program: &Program, ways: &[Option<B
         let repeats = (BATCH_SECONDS / time(way, 1)?).clamp(1.0, MOST_REPEATS) as usize;
         (0..BATCHES).try_fold(f64::INFINITY, |best, _| time(way, repeats).map(|seconds| best.min(seconds)))
     };
-    let timed = ways.iter().enumerate().filter_map(|(index, way)| {
-        let seconds = seconds(way.as_deref()?).ok()?;
+    Ok(ways.iter().map(|way| seconds(way.as_deref()?).ok()).collect())
+}
+
+/// The index of the fastest of `ways`, of which the first is the model's choice. `None` if there is no memory to try
+/// them in.
+pub(crate) fn fastest(backend: &dyn Backend, program: &Program, ways: &[Option<Box<dyn Executable>>]) -> Option<usize> {
+    let timed = times(backend, program, ways).ok()?.into_iter().enumerate().filter_map(|(index, seconds)| {
+        let seconds = seconds?;
         tracing::debug!(index, seconds, "timed");
         Some((index, if index == 0 { seconds } else { seconds * NOISE }))
     });

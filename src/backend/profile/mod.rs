@@ -3,6 +3,13 @@
 //! A backend makes a profile from what its device reports, and lays the stored one over that, if there is one. Only a
 //! calibration that the user asked for ever stores one, so a device's prices are the same in every process.
 
+#[cfg(all(feature = "files", feature = "cuda"))]
+pub(crate) mod least_squares;
+#[cfg(test)]
+mod tests;
+#[cfg(feature = "files")]
+pub(crate) mod timings;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::hash::Hasher;
@@ -75,7 +82,7 @@ fn folder() -> Option<PathBuf> {
 }
 
 impl Profile {
-    #[cfg_attr(not(test), allow(dead_code, reason = "CUDA's built-in profile is parsed"))]
+    #[cfg_attr(not(feature = "wgpu"), allow(dead_code, reason = "CUDA's built-in profile is parsed"))]
     pub fn new<'a>(backend: &str, device: &str, weights: impl IntoIterator<Item = (&'a str, f64)>) -> Profile {
         let weights = weights.into_iter().map(|(name, weight)| (name.to_owned(), weight)).collect();
         Profile { format: FORMAT.into(), version: VERSION, backend: backend.into(), device: device.into(), weights }
@@ -119,8 +126,12 @@ impl Profile {
         Ok(self)
     }
 
+    /// The end of the description of a device with this stored profile. Descriptions are keys of caches too.
+    pub fn mention(&self) -> String {
+        format!(", stored profile {:016x}", self.digest())
+    }
+
     /// Stands for the weights in the key of whatever is cached and depends on them.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA has a cache that outlives a device"))]
     pub fn digest(&self) -> u64 {
         let mut hasher = rustc_hash::FxHasher::default();
         hasher.write_u64(self.version);

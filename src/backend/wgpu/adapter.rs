@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 use wgpu::{DeviceType, Features};
 
 use super::cut::Bounds;
+use super::rates::{self, Rates};
 use super::{Context, Wgpu};
 use crate::backend::gpu::{Limits, Matrices};
 use crate::backend::{Backend, Capabilities};
@@ -87,11 +88,15 @@ impl Wgpu {
         if let Some(reason) = shortfall(&given) {
             return Err(unavailable(reason, "Request at least `wgpu::Limits::default()`"));
         }
-        let (limits, bounds) = (limits(&info, features, &given), bounds(&info, &given));
+        let memory = heap_size(&device);
+        let (mut limits, bounds) = (limits(&info, features, &given, memory), bounds(&info, &given));
+        let stored = rates::profile(&info, &limits).stored()?;
+        stored.iter().for_each(|profile| rates::apply(profile, &mut limits));
+        let mention = stored.map(|profile| profile.mention()).unwrap_or_default();
         let capabilities = Capabilities {
             name,
-            description: describe(&info, features, &given, &limits),
-            total_memory: heap_size(&device).unwrap_or(given.max_buffer_size.clamp(1 << 31, 1 << 34)) as usize,
+            description: describe(&info, features, &given, &limits) + &mention,
+            total_memory: memory.unwrap_or(given.max_buffer_size.clamp(1 << 31, 1 << 34)) as usize,
             is_host: false,
             needs_alignment: true,
             unsupported: unsupported(&info, features),
@@ -100,14 +105,9 @@ impl Wgpu {
     }
 }
 
-/// wgpu reports no speeds, so each kind of adapter is modelled as a fast one of its kind: work that fills a large GPU
-/// also fills a small one.
-fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) -> Limits {
-    let (multiprocessors, bandwidth, flops_32) = match info.device_type {
-        DeviceType::DiscreteGpu => (132, 4e12, 66e12),
-        DeviceType::Cpu => (8, 2e10, 2e11),
-        _ => (32, 2e11, 5e12),
-    };
+/// `memory` is the bytes of the device's own memory, if it tells them.
+fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits, memory: Option<u64>) -> Limits {
+    let Rates { multiprocessors, bandwidth, flops_32, flops_64 } = Rates::guess(info.device_type, memory);
     let subgroup = subgroup(info, features);
     let workgroup_memory = given.max_compute_workgroup_storage_size as usize;
     Limits {
@@ -119,7 +119,7 @@ fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits) ->
         multiprocessors,
         bandwidth,
         flops_32,
-        flops_64: flops_32 / 2.0,
+        flops_64,
         launch_seconds: 8e-6,
         wide_indices: false,
         buffers: given.max_storage_buffers_per_shader_stage as usize,
@@ -235,7 +235,7 @@ mod tests {
         let given = wgpu::Limits::default();
         for (name, wanted) in [("Apple M2", Some(32)), ("AMD Radeon Pro 5500M", None)] {
             let info = info(name, wgpu::Backend::Metal);
-            let limits = limits(&info, Features::SUBGROUP, &given);
+            let limits = limits(&info, Features::SUBGROUP, &given, None);
             assert_eq!(limits.subgroup, wanted);
             assert_eq!(describe(&info, Features::SUBGROUP, &given, &limits).contains("subgroups"), wanted.is_some());
         }

@@ -172,7 +172,7 @@ impl<'a> Cut<'a> {
             }
             let flops = if step.compute.is_complex() { 8.0 } else { 2.0 } * outputs as f64 * terms as f64;
             // Only products of two inputs come near the peak.
-            let caution = if limits.has_watchdog { Limits::caution(step.compute) } else { 1.0 };
+            let caution = if limits.has_watchdog { limits.caution(step.compute) } else { 1.0 };
             seconds += caution * flops / limits.flops(step.compute) * if step.inputs.len() == 2 { 1.0 } else { 8.0 };
         }
         if self.partial_bytes() > bounds.binding

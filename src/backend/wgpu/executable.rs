@@ -119,7 +119,13 @@ pub(super) fn compile(
                 _ => unreachable!("a piece names {place:?}, but has only arguments"),
             };
             for (launch, pipeline) in recipe.launches.iter().zip(pipelines) {
-                dispatches.push(Dispatch::new(launch, pipeline, recipe.seconds / pipelines.len() as f64, locate));
+                dispatches.push(Dispatch::new(
+                    launch,
+                    pipeline,
+                    recipe.seconds / pipelines.len() as f64,
+                    &context.limits,
+                    locate,
+                ));
             }
         }
     }
@@ -139,7 +145,7 @@ pub(super) fn of_launches(
         _ => unreachable!("a launch names {place:?}"),
     };
     let dispatch = |(launch, seconds): &(Launch, f64)| {
-        Ok(Dispatch::new(launch, &context.pipeline(&launch.kernel)?, *seconds, locate))
+        Ok(Dispatch::new(launch, &context.pipeline(&launch.kernel)?, *seconds, &context.limits, locate))
     };
     let dispatches = launches.iter().map(dispatch).collect::<Result<_>>()?;
     Ok(Dispatches {
@@ -156,6 +162,7 @@ impl Dispatch {
         launch: &Launch,
         pipeline: &Arc<Pipeline>,
         seconds: f64,
+        limits: &Limits,
         locate: impl Fn(Place) -> (Home, isize, usize),
     ) -> Dispatch {
         let kernel = &launch.kernel;
@@ -172,7 +179,7 @@ impl Dispatch {
             table_start: wgsl::table_start(kernel),
             table: launch.table.iter().map(|&entry| entry as u32).collect(),
             seconds,
-            caution: kernel.buffers.iter().map(|buffer| Limits::caution(buffer.dtype)).fold(1.0, f64::max),
+            caution: kernel.buffers.iter().map(|buffer| limits.caution(buffer.dtype)).fold(1.0, f64::max),
         }
     }
 }

@@ -3,6 +3,8 @@
 mod adapter;
 mod backlog;
 mod block_sparse;
+#[cfg(feature = "files")]
+pub(crate) mod calibrate;
 mod compile;
 mod context;
 mod cut;
@@ -10,6 +12,7 @@ mod executable;
 mod fence;
 mod memory;
 mod pipeline;
+mod rates;
 #[cfg(test)]
 mod tests;
 mod transfer;

@@ -12,7 +12,7 @@ pub fn open(
     is_small: &dyn Fn() -> bool,
 ) -> Outcome<Device> {
     if is_auto(name, std::env::var("EINFOLD_DEVICE").ok().as_deref()) {
-        return Ok(if is_small() { Device::cpu() } else { Device::auto().or_cpu_for(dtypes) });
+        return Ok(if is_small() { Device::cpu() } else { "auto".parse::<Device>()?.or_cpu_for(dtypes) });
     }
     Ok(name.map_or_else(Device::get_default, str::parse)?)
 }

@@ -1,6 +1,8 @@
 //! The `einfold` program. It uses the library's public API alone.
 
 mod bench;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod calibrate;
 mod devices;
 mod eval;
 mod failure;
@@ -35,6 +37,9 @@ enum Command {
     Plan(plan::Args),
     /// Time a contraction or a suite of them, and check the results
     Bench(bench::Args),
+    /// Time kernels on a GPU, and store a profile with prices for it
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    Calibrate(calibrate::Args),
     /// List the devices, and say why a backend has none
     Devices,
 }
@@ -45,6 +50,8 @@ fn main() -> ExitCode {
         Command::Eval(args) => eval::main(&args),
         Command::Plan(args) => plan::main(&args),
         Command::Bench(args) => bench::main(&args),
+        #[cfg(any(feature = "cuda", feature = "wgpu"))]
+        Command::Calibrate(args) => calibrate::main(&args),
         Command::Devices => devices::main(),
     };
     outcome.map_or_else(

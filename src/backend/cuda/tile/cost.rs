@@ -3,7 +3,7 @@
 //! A new feature is a variant of [`Feature`] before the last, its amount in [`Features::new`], and a line in
 //! `profiles/h100.json` for each resource that it takes.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::atom::Math;
 use super::problem::{A, B, C, Problem};
@@ -84,7 +84,7 @@ impl Traffic {
 }
 
 /// What a tiling asks of the card. All but the cycles of device memory are for the busiest multiprocessor.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Feature {
     /// Cycles of the tensor cores at their peak, for each kind of `Math`.

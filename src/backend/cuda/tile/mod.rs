@@ -8,7 +8,7 @@ mod atom;
 pub(crate) mod bf16x3;
 pub(crate) mod block_sparse;
 pub(crate) mod bytes;
-mod cost;
+pub(crate) mod cost;
 pub(crate) mod generic;
 mod jump;
 mod kernel;

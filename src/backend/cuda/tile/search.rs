@@ -22,7 +22,7 @@ pub(crate) struct Choice {
     /// The columns of tiles in a group of the rasterisation, if there is one.
     pub raster_width: Option<usize>,
     /// What it was priced by.
-    #[allow(dead_code, reason = "only a calibration reads them")]
+    #[cfg_attr(not(feature = "files"), allow(dead_code, reason = "only a calibration reads them"))]
     pub features: Arc<Features>,
     pub seconds: f64,
 }

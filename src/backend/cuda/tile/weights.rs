@@ -63,6 +63,14 @@ impl Weights {
         Ok(Weights { profile, terms, tail, start_seconds })
     }
 
+    /// These weights, each times its factor, in the order of the profile's names.
+    #[cfg(feature = "files")]
+    pub fn scaled(&self, factors: impl Iterator<Item = f64>) -> Weights {
+        let mut profile = self.profile.clone();
+        profile.weights.values_mut().zip(factors).for_each(|(weight, factor)| *weight *= factor);
+        Weights::new(profile).expect("the names are those of weights")
+    }
+
     /// The modelled time at `clock` cycles a second, with the launch but with no second pass.
     pub fn seconds(&self, features: &Features, clock: f64) -> f64 {
         let mut cycles = [0.0; Resource::Warp as usize + 1];

@@ -191,7 +191,7 @@ pub(crate) fn candidate<'a>(step: &'a Step, limits: &'a Limits) -> Option<Candid
         step.bytes() / limits.bandwidth,
     ]);
     let launches =
-        if limits.has_watchdog { (main * Limits::caution(step.compute) / LAUNCH_SECONDS).ceil() } else { 1.0 };
+        if limits.has_watchdog { (main * limits.caution(step.compute) / LAUNCH_SECONDS).ceil() } else { 1.0 };
     let each = grid.blocks.div_ceil((launches as usize).max(1));
     let build = move || {
         let launch = kernel::emit(swept, shape, grid, limits);
