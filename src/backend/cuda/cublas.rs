@@ -23,7 +23,7 @@ pub(crate) struct Library {
 
 impl Library {
     pub fn load(context: &Context) -> Option<Library> {
-        let found = libraries::find("cublasLt", context.version / 1000, sys::is_culib_present);
+        let found = libraries::find("cublasLt", context.version / 1000, libraries::probes::CUBLASLT);
         // SAFETY: the library is present, and every version has this function.
         (found && unsafe { sys::cublasLtGetVersion() } >= 120_000).then(|| Library { handle: OnceLock::new() })
     }

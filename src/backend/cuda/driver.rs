@@ -99,7 +99,7 @@ fn opening(status: CUresult) -> Result<()> {
 pub(crate) fn start() -> Result<u32> {
     const REMEDY: &str = "Install an NVIDIA driver for CUDA 12 or later";
     // SAFETY: the probe only opens the library.
-    if !unsafe { sys::is_culib_present() } {
+    if !unsafe { super::libraries::probes::DRIVER() } {
         return Err(unavailable("the NVIDIA driver was not found", REMEDY));
     }
     let mut version = 0;

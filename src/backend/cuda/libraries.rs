@@ -72,6 +72,25 @@ pub(super) fn preload(folder: &Path, starts: &[String]) {
     children(folder).into_iter().filter(is_wanted).for_each(|path| std::mem::forget(open(&path)));
 }
 
+/// cudarc's probes for the driver and for cuBLASLt. It has none if another crate, such as candle, makes it link the
+/// libraries. Its glob imports then shadow nothing, and the libraries count as present.
+#[allow(dead_code, unused_imports, reason = "which is used depends on features that other crates give cudarc")]
+pub(super) mod probes {
+    fn is_culib_present() -> bool {
+        true
+    }
+
+    pub const DRIVER: unsafe fn() -> bool = {
+        use cudarc::driver::sys::*;
+        is_culib_present
+    };
+
+    pub const CUBLASLT: unsafe fn() -> bool = {
+        use cudarc::cublaslt::sys::*;
+        is_culib_present
+    };
+}
+
 /// Whether cudarc can load the library `name`, if need be from one of the extra folders.
 pub(crate) fn find(name: &str, major: u32, is_present: unsafe fn() -> bool) -> bool {
     // SAFETY: the probe only opens the library.
