@@ -5,7 +5,7 @@ use candle_core::{DType, Error, Result};
 /// Evaluates `$body` with `$wrap` as the variant of the storage enum `$storage` that holds `$dtype`.
 macro_rules! with_variant {
     ($dtype:expr, $storage:ident, |$wrap:ident| $body:expr) => {
-        $crate::dtype::with_variant!($dtype, $storage, |$wrap| $body, U8 U32 I16 I32 I64 BF16 F16 F32 F64)
+        $crate::dtype::with_variant!($dtype, $storage, |$wrap| $body, U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3)
     };
     ($dtype:expr, $storage:ident, |$wrap:ident| $body:expr, $($variant:ident)*) => {
         match $dtype {
@@ -21,7 +21,7 @@ macro_rules! with_variant {
 /// Evaluates `$body` with `$elements` as the buffer inside `$value`, which is of the storage enum `$storage`.
 macro_rules! with_elements {
     ($value:expr, $storage:ident, |$elements:ident| $body:expr) => {
-        $crate::dtype::with_elements!($value, $storage, |$elements| $body, U8 U32 I16 I32 I64 BF16 F16 F32 F64)
+        $crate::dtype::with_elements!($value, $storage, |$elements| $body, U8 U32 I16 I32 I64 BF16 F16 F32 F64 F8E4M3)
     };
     ($value:expr, $storage:ident, |$elements:ident| $body:expr, $($variant:ident)*) => {
         match $value {
@@ -33,7 +33,7 @@ macro_rules! with_elements {
 
 pub(crate) use {with_elements, with_variant};
 
-const SHARED: [(DType, einfold::DType); 9] = [
+const SHARED: [(DType, einfold::DType); 10] = [
     (DType::U8, einfold::DType::U8),
     (DType::U32, einfold::DType::U32),
     (DType::I16, einfold::DType::I16),
@@ -43,6 +43,7 @@ const SHARED: [(DType, einfold::DType); 9] = [
     (DType::F16, einfold::DType::F16),
     (DType::F32, einfold::DType::F32),
     (DType::F64, einfold::DType::F64),
+    (DType::F8E4M3, einfold::DType::F8E4M3),
 ];
 
 pub(crate) fn unsupported(dtype: DType) -> Error {

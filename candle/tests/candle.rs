@@ -187,6 +187,8 @@ fn every_shared_dtype_and_empty_tensors_are_operands() -> Result<()> {
             assert_eq!((square.dtype(), values(&square)), (dtype, vec![7.0, 10.0, 15.0, 22.0]));
             assert!(square.device().same_device(&device));
         }
+        let square = einsum("ij,jk", &[&of(F8E4M3)?, &of(F8E4M3)?])?;
+        assert_eq!((square.dtype(), values(&square)), (BF16, vec![7.0, 10.0, 15.0, 22.0]));
         let narrow = Var::from_tensor(&of(BF16)?)?;
         let mixed = einsum("ij,ij,ij", &[&narrow, &of(F32)?, &of(U8)?])?;
         assert_eq!((mixed.dtype(), values(&mixed)), (F32, vec![100.0]));
