@@ -16,6 +16,9 @@ struct Caches {
 }
 
 /// The caches of the Zen 3 on which the kernels' blocks were chosen. They stand for those that are not reported.
+///
+/// Blocks shrink with smaller caches, but do not grow with larger ones. On a Xeon with 48 KiB and 1.25 MiB that changed the
+/// mean time of 36 contractions by under 1%, and made some a tenth slower.
 const USUAL: Caches = Caches { l1_bytes: 32 << 10, l1_ways: 8, l2_bytes: 512 << 10 };
 
 static CACHES: LazyLock<Caches> = LazyLock::new(|| {

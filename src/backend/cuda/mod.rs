@@ -10,6 +10,7 @@ pub(crate) mod calibrate;
 mod card;
 mod command;
 mod compile;
+mod correction;
 mod cublas;
 mod disk;
 mod driver;

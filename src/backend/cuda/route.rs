@@ -67,7 +67,8 @@ impl Model {
     pub fn quote(&self, group: &Group, allowance: Allowance) -> Option<Quote> {
         let excess = |quote: &Quote| quote.estimate.workspace.saturating_sub(allowance.workspace);
         let quotes = quote::quotes(group, allowance.library, &self.hardware, &self.limits).into_iter();
-        quotes.min_by(|x, y| excess(x).cmp(&excess(y)).then(x.estimate.seconds.total_cmp(&y.estimate.seconds)))
+        let rank = |quote: &Quote| super::correction::rank(group, &quote.estimate, &self.hardware);
+        quotes.min_by(|x, y| excess(x).cmp(&excess(y)).then_with(|| rank(x).total_cmp(&rank(y))))
     }
 
     /// The best route for a quote.

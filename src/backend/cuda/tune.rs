@@ -1,12 +1,12 @@
 //! Offers the tuner the best few routes for a group, and remembers the winner on disk.
 
-use super::Cuda;
 use super::card::Card;
 use super::command::prepare;
 use super::executable::Compiled;
 use super::queue::Queue;
-use super::quote::quotes;
-use super::route::Route;
+use super::quote::{Quote, quotes};
+use super::route::{Allowance, Model, Route};
+use super::{Cuda, correction};
 use crate::backend::Executable;
 use crate::backend::gpu::tune::{self, MOST_SLOWDOWN};
 use crate::program::{Group, Program};
@@ -18,15 +18,21 @@ const MOST_ROUTES: usize = 64;
 /// Groups faster than this are all launch, whichever kernel runs.
 const SHORTEST_SECONDS: f64 = 8e-6;
 
-/// The routes of every promising quote within `workspace` bytes, with the model's choice first. Unlike that, the others
-/// may round differently.
-fn contenders(card: &Card, group: &Group, workspace: usize) -> Vec<Route> {
-    let model = &card.model;
-    let mut quotes = quotes(group, card.library().is_some(), &model.hardware, &model.limits);
+/// The quotes within `workspace` bytes that are worth timing, with the model's choice first.
+pub(super) fn promising(model: &Model, group: &Group, Allowance { workspace, library }: Allowance) -> Vec<Quote> {
+    let mut quotes = quotes(group, library, &model.hardware, &model.limits).into_vec();
+    let rank = |quote: &Quote| correction::rank(group, &quote.estimate, &model.hardware);
     quotes.retain(|quote| quote.estimate.workspace <= workspace);
-    quotes.sort_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds));
+    quotes.sort_by(|x, y| rank(x).total_cmp(&rank(y)));
     let best = quotes.first().map_or(0.0, |quote| quote.estimate.seconds);
     quotes.retain(|quote| best >= SHORTEST_SECONDS && quote.estimate.seconds <= MOST_SLOWDOWN * best);
+    quotes
+}
+
+/// The routes of every promising quote, with the model's choice first. Unlike that, the others may round differently.
+fn contenders(card: &Card, group: &Group, workspace: usize) -> Vec<Route> {
+    let model = &card.model;
+    let quotes = promising(model, group, Allowance { workspace, library: card.library().is_some() });
     // Each quote gets its turn before any gets a second one.
     let ranked = quotes
         .iter()

@@ -43,10 +43,10 @@ fn timed(backend: &Wgpu, step: Step, time: Duration) -> Result<(f64, f64)> {
 pub(crate) fn measure(backend: &Wgpu, time: Duration) -> Result<Timings> {
     let own = rates::profile(&backend.0.device.adapter_info(), &backend.0.limits);
     let (copy, product) = ([vec![0, 1], vec![0, 1]], [vec![0, 2], vec![2, 1], vec![0, 1]]);
-    let probes: [(&str, &[Vec<usize>], &[usize], DType); 3] = [
-        ("bandwidth", &copy, &COPY_SIDES, DType::F32),
-        ("flops_32", &product, &PRODUCT_SIDES, DType::F32),
-        ("flops_64", &product, &PRODUCT_SIDES, DType::F64),
+    let probes = [
+        ("bandwidth", &copy[..], &COPY_SIDES[..], DType::F32),
+        ("flops_32", &product[..], &PRODUCT_SIDES[..], DType::F32),
+        ("flops_64", &product[..], &PRODUCT_SIDES[..], DType::F64),
     ];
     let (lacked, mut cases) = (&backend.capabilities().unsupported, Vec::new());
     for (name, terms, sides, dtype) in probes {

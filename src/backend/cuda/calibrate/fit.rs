@@ -1,22 +1,24 @@
-//! Fits the tile model's weights to timings, and judges them on products that they were not fitted to.
+//! Fits a profile to timings, and judges it on products that it was not fitted to.
 //!
-//! The parameters are the logarithms of each weight over its built-in value. So weights stay positive, and one that the
-//! timings say nothing about stays as it is.
+//! The corrections of quotes and the weights of tilings are fitted apart, in the same way. The parameters are the
+//! logarithms of each weight over its built-in value. So weights stay positive, and one that the timings say nothing about
+//! stays as it is.
 
-use super::Sample;
+use super::sample::{Sample, Way};
+use crate::backend::cuda::correction::PREFIX;
 use crate::backend::cuda::tile::weights::{BUILT_IN, Weights};
 use crate::backend::profile::timings::{Fitted, Timings, rounded};
 use crate::backend::profile::{Profile, least_squares};
 use crate::parallel::{default_threads, in_parallel};
 
 /// Cross-validation holds out each of this many parts of the products in turn.
-pub(super) const FOLDS: usize = 4;
+const FOLDS: usize = 4;
 
 /// The pull towards the built-in weights: a factor of e in a weight costs as much as this sum of squared errors.
-const RIDGE: f64 = 0.1;
+const RIDGE: f64 = 0.3;
 
-/// An error that all tilings of a product share changes no choice among them, and counts only by this share.
-const SHARED_ERROR: f64 = 0.3;
+/// An error that all ways of a product share changes no choice among them, and counts only by this share.
+const SHARED_ERROR: f64 = 0.1;
 
 /// Errors beyond this count less than their square. They come from what the model cannot see, such as spilled registers.
 const USUAL_ERROR: f64 = 0.1;
@@ -26,22 +28,18 @@ const MOST_CHANGE: f64 = 100.0;
 
 type Product = Vec<Sample>;
 
-fn weights(parameters: &[f64]) -> Weights {
-    BUILT_IN.scaled(parameters.iter().map(|parameter| parameter.exp().clamp(1.0 / MOST_CHANGE, MOST_CHANGE)))
-}
-
 fn fastest(product: &Product) -> f64 {
     product.iter().map(|sample| sample.seconds).fold(f64::INFINITY, f64::min)
 }
 
-/// The errors in the logarithms of the times, whose squares add up to a pseudo-Huber loss. Fast tilings weigh most.
+/// The errors in the logarithms of the times, whose squares add up to a pseudo-Huber loss. Fast ways weigh most.
 fn residuals(weights: &Weights, products: &[&Product]) -> Vec<f64> {
     let softened = |error: f64| error * (2.0 / (1.0 + (error / USUAL_ERROR).hypot(1.0))).sqrt();
     let (mut residuals, mut errors) = (Vec::new(), Vec::new());
     for product in products {
         let fastest = fastest(product);
         errors.clear();
-        errors.extend(product.iter().map(|it| ((it.modelled(weights) / it.seconds).ln(), fastest / it.seconds)));
+        errors.extend(product.iter().map(|it| ((it.way.modelled(weights) / it.seconds).ln(), fastest / it.seconds)));
         let total: f64 = errors.iter().map(|(_, share)| share).sum();
         let shared = errors.iter().map(|(error, share)| error * share).sum::<f64>() / total;
         residuals.extend(errors.iter().map(|(error, share)| softened(error - shared) * share.sqrt()));
@@ -50,52 +48,62 @@ fn residuals(weights: &Weights, products: &[&Product]) -> Vec<f64> {
     residuals
 }
 
-fn fitted(products: &[&Product]) -> Weights {
-    let count = BUILT_IN.profile.weights.len();
-    weights(&least_squares::minimise(count, RIDGE, |parameters| residuals(&weights(parameters), products)))
+/// The built-in weights, with those of `names` fitted to `products`.
+fn fitted(names: &[&str], products: &[&Product]) -> Weights {
+    let factor = |parameter: &f64| parameter.exp().clamp(1.0 / MOST_CHANGE, MOST_CHANGE);
+    let weights = |parameters: &[f64]| BUILT_IN.scaled(names, parameters.iter().map(factor));
+    weights(&least_squares::minimise(names.len(), RIDGE, |parameters| residuals(&weights(parameters), products)))
 }
 
-/// The sum over `products` of the logarithm of the time of the tiling that `weights` choose, over the fastest one's.
+/// The sum over `products` of the logarithm of the time of the way that `weights` choose, over the fastest one's.
 fn regret<'a>(weights: &Weights, products: impl IntoIterator<Item = &'a Product>) -> f64 {
     let of = |product: &Product| {
-        let chosen = product.iter().min_by(|x, y| x.modelled(weights).total_cmp(&y.modelled(weights)));
+        let chosen = product.iter().min_by(|x, y| x.way.modelled(weights).total_cmp(&y.way.modelled(weights)));
         chosen.map_or(0.0, |chosen| (chosen.seconds / fastest(product)).ln())
     };
     products.into_iter().map(of).sum()
 }
 
-/// Weights fitted to all `products`, and the geometric mean of how much slower than the fastest tiling the choice is: with
+/// Weights fitted to all `products`, and the geometric mean of how much slower than the fastest way the choice is: with
 /// the built-in weights, and with weights that were fitted without the product.
-fn cross_validated(products: &[Product]) -> (Weights, [f64; 2]) {
+fn cross_validated(names: &[&str], products: &[Product]) -> (Weights, [f64; 2]) {
     let part = |fold: usize, is_held_out: bool| {
         products.iter().enumerate().filter(move |(at, _)| (at % FOLDS == fold) == is_held_out).map(|(_, it)| it)
     };
     // The last fold holds nothing out.
-    let mut fits = in_parallel(default_threads(), FOLDS + 1, |fold| fitted(&part(fold, false).collect::<Vec<_>>()));
+    let mut fits = in_parallel(default_threads(), FOLDS + 1, |fold| fitted(names, &Vec::from_iter(part(fold, false))));
     let held_out = (0..FOLDS).map(|fold| regret(&fits[fold], part(fold, true))).sum();
     (fits.remove(FOLDS), [regret(&BUILT_IN, products), held_out].map(|sum| (sum / products.len() as f64).exp()))
 }
 
-/// The profile of the card that `timings` are of. It has the built-in weights if those choose better.
+/// The profile of the card that `timings` are of. Each kind of weights stays as it is built in, unless fitted ones choose
+/// better.
 pub(crate) fn fit(timings: &Timings) -> Result<Fitted, String> {
     let products = timings.cases.iter().map(Sample::all_of).collect::<Result<Vec<_>, _>>()?;
     if products.len() < FOLDS {
         return Err(format!("a fit needs timings of {FOLDS} products or more, and there are {}", products.len()));
     }
-    let (weights, [built_in, held_out]) = cross_validated(&products);
-    let (weights, kept) = if held_out <= built_in { (&weights, "fitted") } else { (&*BUILT_IN, "built-in") };
-    let mut profile = Profile { device: timings.device.clone(), ..weights.profile.clone() };
-    profile.weights.values_mut().for_each(|weight| *weight = rounded(*weight));
-    let report = format!(
-        "{} tilings of {} products on {}\n\
-         The chosen tiling's time over the fastest one's, as a geometric mean:\n  \
-         built-in weights                           {built_in:.3}\n  \
-         fitted weights, on products held out       {held_out:.3}\n\
-         The profile has the {kept} weights.",
-        products.iter().map(Vec::len).sum::<usize>(),
-        products.len(),
-        timings.device,
+    let (quoted, tiled): (Vec<_>, _) = products.into_iter().partition(|it| matches!(it[0].way, Way::Quote { .. }));
+    let mut profile = Profile { device: timings.device.clone(), ..BUILT_IN.profile.clone() };
+    let mut report = format!(
+        "The time of the model's choice over the fastest on {}, as a geometric mean:\n\
+         choice of  products  timings  built in  fitted, held out  kept",
+        timings.device
     );
+    for (choice, products, are_corrections) in [("quote", quoted, true), ("tiling", tiled, false)] {
+        let (count, samples) = (products.len(), products.iter().map(Vec::len).sum::<usize>());
+        report += &format!("\n{choice:9}  {count:8}  {samples:7}  ");
+        if count < FOLDS {
+            report += "too few to fit              built in";
+            continue;
+        }
+        let names = BUILT_IN.profile.weights.keys().map(String::as_str);
+        let names: Vec<&str> = names.filter(|name| name.starts_with(PREFIX) == are_corrections).collect();
+        let (weights, [built_in, held_out]) = cross_validated(&names, &products);
+        let (weights, kept) = if held_out < built_in { (&weights, "fitted") } else { (&*BUILT_IN, "built in") };
+        profile.weights.extend(names.iter().map(|&name| (name.to_owned(), rounded(weights.profile.weights[name]))));
+        report += &format!("{built_in:8.3}  {held_out:16.3}  {kept}");
+    }
     Ok(Fitted { profile, report })
 }
 
@@ -104,21 +112,29 @@ mod tests {
     use fastrand::Rng;
 
     use super::*;
-    use crate::backend::cuda::tile::cost::Features;
+    use crate::backend::cuda::tile::cost::{Feature, Features};
     use crate::backend::profile::timings::Case;
 
-    /// Products of tilings with a few random features, which take the times that `truth` gives.
+    /// Products of random tilings and products of random quotes, which take the times that `truth` gives.
     fn made_up(truth: &Weights, count: usize) -> Vec<Product> {
         let mut rng = Rng::with_seed(1);
-        let mut sample = |_| {
-            let mut features = Features { warps: 4.0, ..Features::default() };
-            for feature in ["read_lines", "reads", "write_lines", "read_memory"] {
-                let feature: super::super::Feature = super::super::named(feature).unwrap();
+        let mut way = |is_tiling: bool| {
+            if !is_tiling {
+                let (family, price) = (if rng.bool() { "patch" } else { "reduce" }, 1e-4 * (1.0 + rng.f64()));
+                return Way::Quote {
+                    family,
+                    price,
+                    traits: std::array::from_fn(|at| f64::from(at == 0 || rng.bool())),
+                };
+            }
+            let mut features = Box::new(Features { warps: 4.0, ..Features::default() });
+            for feature in [Feature::ReadLines, Feature::Reads, Feature::WriteLines, Feature::ReadMemory] {
                 features.amounts[feature as usize] = 1e5 * (1.0 + rng.f64());
             }
-            Sample { seconds: truth.seconds(&features, 1e9), other_seconds: 0.0, clock: 1e9, features }
+            Way::Tiling { features, other_seconds: 0.0, clock: 1e9 }
         };
-        (0..count).map(|_| (0..8).map(&mut sample).collect()).collect()
+        let timed = |way: Way| Sample { seconds: way.modelled(truth), way };
+        (0..count).map(|at| (0..6).map(|_| timed(way(at % 2 == 0))).collect()).collect()
     }
 
     fn timings(products: &[Product]) -> Timings {
@@ -128,23 +144,27 @@ mod tests {
 
     #[test]
     fn a_fit_learns_to_choose_for_a_card_with_other_weights() {
-        let factor = |name: &String| {
-            if name.ends_with(".reads") {
-                0.2
-            } else if name.ends_with("write_lines") {
-                5.0
-            } else {
-                1.0
-            }
-        };
-        let products = made_up(&BUILT_IN.scaled(BUILT_IN.profile.weights.keys().map(factor)), 24);
-        let (_, [built_in, held_out]) = cross_validated(&products);
-        assert!(built_in > 1.1 && held_out < 1.02, "{built_in} and {held_out}");
-        let Fitted { profile, report } = fit(&timings(&products)).unwrap();
-        assert!(report.contains("192 tilings of 24 products on a card") && report.ends_with("has the fitted weights."));
+        let names = ["shared_memory.reads", "warp.reads", "cache.write_lines", "price.patch.half", "price.reduce.any"];
+        let truth = BUILT_IN.scaled(&names, [0.2, 0.2, 8.0, 1.6, 1.3].into_iter());
+        let products = made_up(&truth, 80);
+        let (timed, unseen) = products.split_at(48);
+        let Fitted { profile, report } = fit(&timings(timed)).unwrap();
+        assert_eq!(
+            report.lines().filter(|line| line.contains(" 24      144 ") && line.ends_with("fitted")).count(),
+            2,
+            "{report}"
+        );
         // No timing has this feature.
         assert_eq!(profile.weights["latency.waits"], BUILT_IN.profile.weights["latency.waits"]);
-        assert!(regret(&Weights::new(profile).unwrap(), &products) < 0.02 * 24.0);
+        let [before, after] =
+            [&*BUILT_IN, &Weights::new(profile).unwrap()].map(|weights| regret(weights, unseen) / 32.0);
+        assert!(before > 0.08 && after < 0.02, "{before} and {after}");
+    }
+
+    #[test]
+    fn weights_that_choose_no_better_are_not_kept() {
+        let Fitted { profile, .. } = fit(&timings(&made_up(&BUILT_IN, 8))).unwrap();
+        assert_eq!(profile.weights, BUILT_IN.profile.weights);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Random products of two tensors, of the kinds that tiles are chosen for.
+//! Random products of two tensors, with any order of axes.
 
 use fastrand::Rng;
 
@@ -23,7 +23,7 @@ fn extent(rng: &mut Rng, octaves: f64, is_round: bool) -> usize {
 pub(super) fn random(rng: &mut Rng, most_bytes: usize) -> Option<(String, Step)> {
     let dtype = *rng.choice(&DTYPES)?;
     // Of the axes in each role: the batch, the rows, the columns and the sum.
-    let counts = [rng.usize(0..5) / 2, rng.usize(1..4), rng.usize(1..4), rng.usize(1..4)];
+    let counts = [rng.usize(0..5) / 2, rng.usize(1..4), rng.usize(0..4), rng.usize(1..4)];
     let roles: Vec<usize> = (0..4).flat_map(|role| std::iter::repeat_n(role, counts[role])).collect();
     let (octaves, all_round) = (if roles.len() <= 4 { 13.0 } else { 9.0 }, rng.u8(..3) == 0);
     let mut draw = |_| {

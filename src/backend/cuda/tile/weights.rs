@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
 
 use super::cost::{Feature, Features};
+use crate::backend::cuda::correction::{self, Corrections};
 use crate::backend::profile::Profile;
 
 /// The weights of a card that has no profile of its own. They count cycles, so the card's reported clock, bandwidth and
@@ -35,6 +36,7 @@ enum Resource {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Weights {
     pub profile: Profile,
+    pub corrections: Corrections,
     terms: Vec<(Resource, Feature, f64)>,
     /// The share of a wave that the last blocks add to the time.
     tail: f64,
@@ -48,9 +50,10 @@ pub(crate) fn named<'a, T: Deserialize<'a>>(name: &str) -> Option<T> {
 }
 
 impl Weights {
-    pub fn new(profile: Profile) -> Result<Weights, String> {
+    pub fn new(mut profile: Profile) -> Result<Weights, String> {
         let (mut terms, mut tail, mut start_seconds) = (Vec::new(), 0.0, 0.0);
-        for (name, &weight) in &profile.weights {
+        let corrections = Corrections::of(&mut profile);
+        for (name, &weight) in profile.weights.iter().filter(|(name, _)| !name.starts_with(correction::PREFIX)) {
             match name.as_str() {
                 "tail" => tail = weight,
                 "start_seconds" => start_seconds = weight,
@@ -60,14 +63,16 @@ impl Weights {
                 }
             }
         }
-        Ok(Weights { profile, terms, tail, start_seconds })
+        Ok(Weights { profile, corrections, terms, tail, start_seconds })
     }
 
-    /// These weights, each times its factor, in the order of the profile's names.
+    /// These weights, with each of `names` times its factor.
     #[cfg(feature = "files")]
-    pub fn scaled(&self, factors: impl Iterator<Item = f64>) -> Weights {
+    pub fn scaled(&self, names: &[&str], factors: impl Iterator<Item = f64>) -> Weights {
         let mut profile = self.profile.clone();
-        profile.weights.values_mut().zip(factors).for_each(|(weight, factor)| *weight *= factor);
+        for (&name, factor) in names.iter().zip(factors) {
+            profile.weights.get_mut(name).into_iter().for_each(|weight| *weight *= factor);
+        }
         Weights::new(profile).expect("the names are those of weights")
     }
 
