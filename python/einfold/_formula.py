@@ -96,6 +96,8 @@ class Formula:
 
             if readable.are_traceable(tensors):
                 return list(formula.operator(call.text, call.options, tensors, numbers))
+        elif self._device is None and (results := _native.call_formula(*call, tensors, numbers, self._positions)):
+            return results
         kind = kind_of_all(tensors)
         if kind is Kind.NUMPY:
             plan, placed = self._on_host(call, tensors, self._positions)

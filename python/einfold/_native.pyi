@@ -20,6 +20,7 @@ __all__ = [
     "call",
     "call_as_torch",
     "call_backward",
+    "call_formula",
     "check",
     "check_positions",
     "check_storage",
@@ -37,6 +38,7 @@ __all__ = [
     "sparse_formula",
     "torch_einsum",
     "torch_einsum_backward",
+    "torch_formula",
     "xla_handler",
 ]
 
@@ -160,6 +162,11 @@ def formula_results(
 @final
 class Constants:
     def __new__(cls, names: Sequence[str]) -> Self: ...
+
+def call_formula(
+    text: str, options: str, tensors: Sequence[Any], numbers: Sequence[complex], constants: Constants | None
+) -> list[Any] | None: ...
+def torch_formula(text: str, options: str, tensors: Sequence[Any], numbers: Sequence[complex]) -> list[Any]: ...
 
 @final
 class FormulaPlan:

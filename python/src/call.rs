@@ -17,7 +17,7 @@ use crate::torch::Torch;
 use crate::torch_kernels::Borrowed;
 use crate::{block_call, device};
 
-type Object<'py> = Bound<'py, PyAny>;
+pub type Object<'py> = Bound<'py, PyAny>;
 
 /// Contracts `(expression, *operands)` by NumPy's rules for dtypes. Where plain tensors need nothing but a record for
 /// autograd, it returns `NotImplemented`. `order` is NumPy's letter for the layout of a new NumPy array.
@@ -136,7 +136,7 @@ fn unless_refused<T>(py: Python<'_>, outcome: PyResult<T>) -> PyResult<Option<T>
 
 /// The tensors, if they are plain ones that hold their own elements, and nothing needs to see the call.
 #[inline]
-fn unobserved<'a, 'py>(tensors: &'a [Object<'py>]) -> PyResult<Option<Borrowed<'a, 'py>>> {
+pub fn unobserved<'a, 'py>(tensors: &'a [Object<'py>]) -> PyResult<Option<Borrowed<'a, 'py>>> {
     let Some(torch) = tensors.first().map(Torch::owner_of).transpose()?.flatten() else { return Ok(None) };
     if !tensors.iter().all(|tensor| torch.is_plain(tensor)) || torch.is_observed(tensors[0].py())? {
         return Ok(None);

@@ -9,10 +9,13 @@ use pyo3::prelude::*;
 use pyo3::types::PyComplex;
 
 use crate::cache::Cache;
-use crate::device::Device;
+use crate::call::{Object, unobserved};
+use crate::device::{self, Device};
 use crate::error::{Failure, OrRaise, Outcome};
-use crate::lent::{Loans, Views, as_operands, sources};
+use crate::lent::{Lent, Loans, Views, as_operands, sources};
 use crate::tensor::lend_all;
+use crate::torch::Torch;
+use crate::torch_kernels::Borrowed;
 use crate::{arrays, run};
 
 /// The bytes of text whose parsed formulas are kept: room for some thousand ordinary ones.
@@ -194,6 +197,100 @@ pub struct FormulaPlan {
     plan: einfold::FormulaPlan,
 }
 
+impl FormulaPlan {
+    fn of(
+        py: Python<'_>,
+        [text, options]: [&str; 2],
+        loans: Loans<'_>,
+        device: &einfold::Device,
+        constants: Option<&Constants>,
+    ) -> PyResult<Self> {
+        let described = Described::new(text, options)?;
+        let plan = match constants {
+            Some(constants) => constants.plan(py, &described, loans, device),
+            None => {
+                let descs = described.named(loans.into_iter().map(|loan| loan.desc));
+                py.detach(|| described.formula.plan(&descs, device))
+            }
+        };
+        Ok(FormulaPlan { plan: plan.or_raise()?, described })
+    }
+
+    fn run_to_numpy<'py>(
+        &self,
+        py: Python<'py>,
+        loans: Loans<'_>,
+        numbers: &[Object<'py>],
+    ) -> PyResult<Vec<Object<'py>>> {
+        let (mut views, numbers) = (Views::new(), self.described.numbers(scalars(numbers)?));
+        sources(loans, &mut views).or_raise()?;
+        let results = py.detach(|| self.plan.run(&as_operands(&views), &numbers)).or_raise()?;
+        results.into_iter().map(|result| run::to_numpy(py, result)).collect()
+    }
+
+    fn write(
+        &self,
+        py: Python<'_>,
+        loans: Loans<'_>,
+        numbers: &[Object<'_>],
+        sinks: &mut [ViewMut<'_>],
+    ) -> PyResult<()> {
+        let (mut views, numbers) = (Views::new(), self.described.numbers(scalars(numbers)?));
+        sources(loans, &mut views).or_raise()?;
+        py.detach(|| self.plan.run_into(&as_operands(&views), &numbers, &mut as_outputs(sinks))).or_raise()
+    }
+}
+
+/// The results on PyTorch's tensors, as new row-major ones.
+fn on_tensors<'py>(
+    py: Python<'py>,
+    borrowed: Borrowed<'_, 'py>,
+    call: [&str; 2],
+    numbers: &[Object<'py>],
+    constants: Option<&Constants>,
+) -> PyResult<Vec<Object<'py>>> {
+    let plan = FormulaPlan::of(py, call, borrowed.loans.clone(), borrowed.device(), constants)?;
+    // SAFETY: the tensors are returned after the run.
+    let fresh = plan.plan.result_descs().iter().map(|desc| unsafe { borrowed.fresh(desc.clone()) });
+    let (results, mut sinks): (Vec<_>, Vec<_>) = fresh.collect::<PyResult<_>>()?;
+    plan.write(py, borrowed.loans, numbers, &mut sinks)?;
+    Ok(results)
+}
+
+/// The results on plain arrays of NumPy, or on plain tensors of PyTorch that nothing needs to see or record; else `None`.
+#[pyfunction]
+pub fn call_formula<'py>(
+    py: Python<'py>,
+    text: &str,
+    options: &str,
+    tensors: Vec<Object<'py>>,
+    numbers: Vec<Object<'py>>,
+    constants: Option<&Constants>,
+) -> PyResult<Option<Vec<Object<'py>>>> {
+    if let Some(loans) = tensors.iter().map(Lent::if_plain).collect::<Option<Loans<'_>>>() {
+        let plan = FormulaPlan::of(py, [text, options], loans.clone(), device::cpu(), constants)?;
+        return plan.run_to_numpy(py, loans, &numbers).map(Some);
+    }
+    match unobserved(&tensors)? {
+        Some(borrowed) if !Torch::get(py)?.records(tensors.iter())? => {
+            on_tensors(py, borrowed, [text, options], &numbers, constants).map(Some)
+        }
+        _ => Ok(None),
+    }
+}
+
+/// The kernel of the operator `einfold::formula`.
+#[pyfunction]
+pub fn torch_formula<'py>(
+    py: Python<'py>,
+    text: &str,
+    options: &str,
+    tensors: Vec<Object<'py>>,
+    numbers: Vec<Object<'py>>,
+) -> PyResult<Vec<Object<'py>>> {
+    on_tensors(py, Borrowed::new(Torch::get(py)?, &tensors)?, [text, options], &numbers, None)
+}
+
 #[pymethods]
 impl FormulaPlan {
     #[new]
@@ -206,14 +303,7 @@ impl FormulaPlan {
         device: &Device,
         constants: Option<&Constants>,
     ) -> PyResult<Self> {
-        let (described, device) = (Described::new(text, options)?, device.engine());
-        if let Some(constants) = constants {
-            let plan = constants.plan(py, &described, lend_all(&tensors)?, device).or_raise()?;
-            return Ok(FormulaPlan { described, plan });
-        }
-        let descs = described.named(lend_all(&tensors)?.into_iter().map(|loan| loan.desc));
-        let plan = py.detach(|| described.formula.plan(&descs, device)).or_raise()?;
-        Ok(FormulaPlan { described, plan })
+        FormulaPlan::of(py, [text, options], lend_all(&tensors)?, device.engine(), constants)
     }
 
     /// The shape and the dtype of each result.
@@ -229,10 +319,7 @@ impl FormulaPlan {
         tensors: Vec<Bound<'py, PyAny>>,
         numbers: Vec<Bound<'py, PyAny>>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let (mut views, numbers) = (Views::new(), self.described.numbers(scalars(&numbers)?));
-        sources(lend_all(&tensors)?, &mut views).or_raise()?;
-        let results = py.detach(|| self.plan.run(&as_operands(&views), &numbers)).or_raise()?;
-        results.into_iter().map(|result| run::to_numpy(py, result)).collect()
+        self.run_to_numpy(py, lend_all(&tensors)?, &numbers)
     }
 
     /// Writes the results to row-major tensors of their own.
@@ -243,11 +330,9 @@ impl FormulaPlan {
         numbers: Vec<Bound<'_, PyAny>>,
         results: Vec<Bound<'_, PyAny>>,
     ) -> PyResult<()> {
-        let (loans, numbers) = (lend_all(&tensors)?, self.described.numbers(scalars(&numbers)?));
-        let shared = || PyValueError::new_err("a result is read-only, or overlaps another tensor");
-        let (mut sinks, mut views) = (sinks(lend_all(&results)?, &loans).ok_or_else(shared)?.or_raise()?, Views::new());
-        sources(loans, &mut views).or_raise()?;
-        py.detach(|| self.plan.run_into(&as_operands(&views), &numbers, &mut as_outputs(&mut sinks))).or_raise()
+        let (loans, shared) = (lend_all(&tensors)?, "a result is read-only, or overlaps another tensor");
+        let mut sinks = sinks(lend_all(&results)?, &loans).ok_or_else(|| PyValueError::new_err(shared))?.or_raise()?;
+        self.write(py, loans, &numbers, &mut sinks)
     }
 
     fn __str__(&self) -> String {

@@ -13,12 +13,14 @@ use crate::error::OrRaise;
 use crate::{arrays, cuda};
 
 /// One argument of a call, for as long as the call's own reference keeps it alive.
+#[derive(Clone)]
 pub struct Lent<'a> {
     pub desc: TensorDesc,
     place: Place<'a>,
     writeable: bool,
 }
 
+#[derive(Clone, Copy)]
 enum Place<'a> {
     Host(*mut u8),
     Cuda(&'a Device, usize),

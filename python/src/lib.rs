@@ -47,7 +47,9 @@ mod native {
         call::{are_plain_tensors, call, call_as_torch, call_backward},
         device::{Device, check_positions, find_wheels, finish_specializing, get_num_threads, set_num_threads},
         error::PathError,
-        formula::{Constants, FormulaPlan, formula_names, formula_results, sparse_formula},
+        formula::{
+            Constants, FormulaPlan, call_formula, formula_names, formula_results, sparse_formula, torch_formula,
+        },
         order::{draw, find_order},
         plan::Plan,
         planning::set_plan_cache_bytes,

@@ -11,7 +11,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 
 from .._formula_call import Call
-from .._libraries import Torch
+from .._native import torch_formula
 from . import autograd, batching
 from .operators import LIBRARY
 
@@ -22,12 +22,8 @@ LIBRARY.define(
 operator = torch.ops.einfold.formula.default
 
 
-def _kernel(text: str, options: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-    return Call(text, options).run(Torch(tensors[0]), tensors, numbers)
-
-
 for _key in ("CPU", "CUDA"):
-    LIBRARY.impl("formula", _kernel, _key)
+    LIBRARY.impl("formula", torch_formula, _key)
 
 
 @torch.library.register_fake("einfold::formula", lib=LIBRARY)
