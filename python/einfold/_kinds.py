@@ -99,6 +99,14 @@ def is_compiling() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
+def untraced(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, at which `torch.compile` breaks its graph."""
+    if "torch._dynamo" not in sys.modules:
+        return function
+    disabled: Callable[..., T] = sys.modules["torch"].compiler.disable(function)
+    return disabled
+
+
 def cached(function: Callable[..., T]) -> Callable[..., T]:
     """`functools.lru_cache`, but for `torch.compile`, which warns of a cache and has no need of one."""
     remembering = functools.lru_cache(maxsize=1024)(function)

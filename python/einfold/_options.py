@@ -245,3 +245,10 @@ def as_path(steps: Any) -> Path:
     if any(position < 0 for step in path for position in step):
         raise ValueError(f"the path {path} has a negative position")
     return path
+
+
+def refuse_dense_only(chosen: Options, why: str) -> None:
+    """Raises TypeError for an option that only dense operands can have. `why` says which operand is not."""
+    for name in ("semiring", "rescale", "progress"):
+        if getattr(chosen, name) != getattr(DEFAULT, name):
+            raise TypeError(f"{name} needs dense operands, but {why}")

@@ -1,13 +1,12 @@
 """One sparse operand among dense ones, as a formula that gathers and scatters."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from . import _casting, _libraries, _native, _planning
 from ._formula import formula
-from ._kinds import Kind, dtype_name, is_sparse, kind_of, kind_of_all, type_name
-from ._options import DEFAULT, Options
+from ._kinds import Kind, dtype_name, is_sparse, kind_of, kind_of_all, type_name, untraced
+from ._options import Options, refuse_dense_only
 
 
 def find(operands: Sequence[Any]) -> int | None:
@@ -33,9 +32,7 @@ def _astype(array: Any, dtype: str) -> Any:
 
 def check(expression: str, operands: Sequence[Any], options: Options) -> None:
     """Refuses options that a sparse operand rules out, and those that do not fit the shapes."""
-    for name in ("semiring", "rescale", "progress"):
-        if getattr(options, name) != getattr(DEFAULT, name):
-            raise TypeError(f"{name} needs dense operands, but operand {find(operands)} is sparse")
+    refuse_dense_only(options, f"operand {find(operands)} is sparse")
     if options.strict or options.path:
         shapes = [_planning.shape_of(operand) for operand in operands]
         _planning.check(expression, shapes, options.strict)
@@ -81,5 +78,4 @@ def _contract(
 def contract(expression: str, operands: Sequence[Any], sparse: int, options: Options, **keywords: Any) -> Any:
     """The dense result, where operand number `sparse` is sparse. Of the keyword `out`, only the dtype is used."""
     # `torch.compile` cannot trace the parts of a sparse tensor, so the graph breaks here.
-    run = sys.modules["torch"].compiler.disable(_contract) if "torch._dynamo" in sys.modules else _contract
-    return run(expression, operands, sparse, options, **keywords)
+    return untraced(_contract)(expression, operands, sparse, options, **keywords)

@@ -1,7 +1,6 @@
 """A contraction with block-sparse operands, and a list of dense ones that runs as one."""
 
 import math
-import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from .. import _casting, _planning
-from .._kinds import dtype_name
+from .._kinds import dtype_name, untraced
 from .._native import BlockPlan
-from .._options import DEFAULT, Options, text
+from .._options import Options, refuse_dense_only, text
 from . import tenpy, values
 from .tensor import BlockTensor, arrays_of
 
@@ -19,9 +18,7 @@ from .tensor import BlockTensor, arrays_of
 def _plan(
     expression: str, operands: Sequence[Any], arrays: Sequence[Any], options: Options, name: str | None
 ) -> BlockPlan:
-    for option in ("semiring", "rescale", "progress"):
-        if getattr(options, option) != getattr(DEFAULT, option):
-            raise TypeError(f"{option} needs dense operands, but one is block-sparse")
+    refuse_dense_only(options, "one is block-sparse")
     structures = [x._structure if isinstance(x, BlockTensor) else None for x in operands]
     forms, device = list(map(values.form, structures, arrays)), values.device_of(arrays, name)
     if (limit := options.max_elements) is not None:
@@ -80,8 +77,7 @@ def _contract(expression: str, operands: Sequence[Any], options: Options, keywor
 def contract(expression: str, operands: Sequence[Any], options: Options, keywords: Any) -> BlockTensor:
     """Any call of `einsum` or `contract` with a block-sparse operand."""
     # `torch.compile` cannot trace a structure, so the graph breaks here.
-    run = sys.modules["torch"].compiler.disable(_contract) if "torch._dynamo" in sys.modules else _contract
-    return run(expression, operands, options, keywords)  # type: ignore[no-any-return,unused-ignore]
+    return untraced(_contract)(expression, operands, options, keywords)
 
 
 def together(expression: str, lists: Iterable[Sequence[Any]], options: Options, device: str | None) -> list[Any] | None:
