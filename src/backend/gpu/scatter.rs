@@ -69,7 +69,7 @@ fn rounds(step: &Step, table: &SortedTable) -> (usize, f64) {
     let moved = |rounds: usize| {
         (rounds - 1) as f64 * each + missed * (1.0 - rounds as f64 * ROUND_BYTES / bytes.max(1.0)).max(0.0)
     };
-    // Long runs of one key are summed in chunks, which come before any round.
+    // Long runs of one key are summed in chunks, which only the last round adds.
     let most = if table.entries / CHUNK < table.keys { MOST_ROUNDS } else { 1 };
     let best = (1..=most).min_by(|&x, &y| moved(x).total_cmp(&moved(y))).unwrap_or(1);
     (best, output + moved(best))
@@ -78,7 +78,7 @@ fn rounds(step: &Step, table: &SortedTable) -> (usize, f64) {
 /// `None` if the step needs more buffers, wider indices or more blocks than the device has.
 pub(super) fn candidate<'a>(step: &'a Step, limits: &Limits) -> Option<Candidate<'a>> {
     let (table, width) = (step.sorted_table(), step.outputs());
-    let threads = table.keys.max(table.entries / CHUNK).saturating_mul(width);
+    let threads = table.keys.saturating_add(table.entries / CHUNK).saturating_mul(width).saturating_add(THREADS);
     let wide = threads.max(table.len()) >= WIDE_ELEMENTS || Builder::needs_wide(step);
     if (wide && !limits.wide_indices)
         || threads / THREADS >= i32::MAX as usize
@@ -90,7 +90,7 @@ pub(super) fn candidate<'a>(step: &'a Step, limits: &Limits) -> Option<Candidate
     let (rounds, moved) = rounds(step, &table);
     let scatter = Scatter { step, table, vector, rounds, wide };
     let sums = scatter.chunks().sum::<usize>() * width * step.compute.size();
-    let launches = (rounds + scatter.chunks().count()) as f64;
+    let launches = rounds.max(scatter.chunks().count() + 1) as f64;
     Some(Candidate {
         family: "scatter",
         seconds: launches * limits.launch_seconds + (step.bytes() + moved) / limits.bandwidth,
@@ -106,28 +106,47 @@ impl Scatter<'_> {
         counts.take_while(|&count| count > 0)
     }
 
-    /// A launch with a thread for each vector of `count` rows.
-    fn launch(&self, name: &'static str, count: usize, body: impl for<'b> FnOnce(&Thread<'_, 'b>, Expr<'b>)) -> Launch {
-        let (b, vectors) = (Builder::new(name, THREADS, self.wide), self.step.outputs() / self.vector);
-        let number = b.block() * THREADS + b.thread();
-        b.when(number.lt(b.param(count * vectors)), || {
-            let (row, column) = if self.step.kept == 0 { (number, b.index(0)) } else { number.div_rem_param(vectors) };
-            body(&Thread::new(&b, self, column * self.vector), row);
-        });
-        b.finish((count * vectors).div_ceil(THREADS))
+    /// A launch with a thread for each vector of a level's chunks, and then for each of a round's targets.
+    fn launch(&self, level: Option<Level>, round: Option<usize>) -> Launch {
+        let b = Builder::new(if round.is_some() { "scatter" } else { "scatter_chunks" }, THREADS, self.wide);
+        let vectors = self.step.outputs() / self.vector;
+        let mut blocks = 0;
+        let mut rows = |count: usize, body: &dyn for<'b> Fn(&Thread<'_, 'b>, Expr<'b>)| {
+            let (first, own) = (b.param(blocks), (count * vectors).div_ceil(THREADS));
+            let number = (b.block() - first) * THREADS + b.thread();
+            b.when(first.le(b.block()) & number.lt(b.param(count * vectors)), || {
+                let (row, column) =
+                    if self.step.kept == 0 { (number, b.index(0)) } else { number.div_rem_param(vectors) };
+                body(&Thread::new(&b, self, column * self.vector), row);
+            });
+            blocks += own;
+        };
+        level.into_iter().for_each(|level| rows(level.count, &|own, chunk| own.sum_chunk(chunk, level)));
+        round.into_iter().for_each(|round| rows(self.table.keys, &|own, key| own.sum_target(key, round)));
+        b.finish(blocks)
     }
 
+    /// Only the last round needs the chunks, so each of the others shares its launch with a level.
     fn launches(&self) -> Vec<Launch> {
-        let (mut launches, mut below, mut start) = (Vec::new(), None, 0);
-        for (level, count) in (1..).zip(self.chunks()) {
-            launches.push(self.launch("scatter_chunks", count, |own, chunk| own.sum_chunk(chunk, level, below, start)));
+        let (mut launches, mut below, mut start, mut early) = (Vec::new(), None, 0, 0..self.rounds - 1);
+        for (number, count) in (1..).zip(self.chunks()) {
+            launches.push(self.launch(Some(Level { number, count, start, below }), early.next()));
             (below, start) = (Some(start), start + count);
         }
-        for round in 0..self.rounds {
-            launches.push(self.launch("scatter", self.table.keys, |own, key| own.sum_target(key, round)));
-        }
+        launches.extend(early.chain([self.rounds - 1]).map(|round| self.launch(None, Some(round))));
         launches
     }
+}
+
+/// The chunks of one size.
+#[derive(Clone, Copy)]
+struct Level {
+    /// From 1, whose chunks hold entries.
+    number: usize,
+    count: usize,
+    /// The number of its first chunk among those of all levels, and that of the level below.
+    start: usize,
+    below: Option<usize>,
 }
 
 /// A thread, which sums one vector of columns.
@@ -229,10 +248,9 @@ impl<'a, 'b> Thread<'a, 'b> {
         });
     }
 
-    /// Sums a chunk, if all its entries have one key. The level's chunks are numbered from `start`, and those of the level
-    /// `below` from that number.
-    fn sum_chunk(&self, chunk: Expr<'b>, level: usize, below: Option<usize>, start: usize) {
-        let (b, bits) = (self.b, self.b.param(level * CHUNK_BITS));
+    /// Sums a chunk, if all its entries have one key.
+    fn sum_chunk(&self, chunk: Expr<'b>, Level { number, start, below, .. }: Level) {
+        let (b, bits) = (self.b, self.b.param(number * CHUNK_BITS));
         let key = |slot: Expr<'b>| self.table.get_index(b.param(self.scatter.table.sorted_keys()) + slot);
         b.when(key(chunk << bits).equals(key(((chunk + 1) << bits) - 1)), || {
             match below {

@@ -184,7 +184,7 @@ fn a_product_is_made_on_the_side_of_a_gather_that_has_fewer_rows() {
 fn bags_of_any_width_and_length() {
     let rng = &mut fastrand::Rng::with_seed(5);
     let formula = Formula::parse("Y[b,d] = sum[s](w[b,s] * pad(T[ids[b,s],d], 0)) + c[d]").unwrap();
-    for [bags, length, width] in [[40, 7, 64], [17, 4200, 13], [33, 70, 301]] {
+    for [bags, length, width] in [[40, 7, 64], [17, 4200, 13], [33, 70, 301], [701, 7, 64], [199, 130, 24]] {
         let (table, w, c) = (whole(&[90, width], rng), whole(&[bags, length], rng), whole(&[width], rng));
         let ids = positions(&[bags, length], || rng.i32(-2..92));
         let (rows, weights, mut want) = (floats(&table), floats(&w), floats(&c).repeat(bags));
@@ -234,6 +234,21 @@ fn scatters_sort_keys_of_several_digits_in_any_order() {
         for device in devices() {
             assert!(floats(&run(&formula, &[("x", &x), ("to", &vector(&to))], &device).unwrap()) == want, "{device}");
         }
+    }
+}
+
+#[test]
+fn a_scatter_of_more_than_a_cache_holds_takes_each_entry_once() {
+    // A GPU takes these 30 MB in two rounds. One target has an eighth of the entries, which fill chunks of two levels.
+    let (rng, entries, targets) = (&mut fastrand::Rng::with_seed(9), 2_500_003, 50_000);
+    let [x, w, v] = [(); 3].map(|()| vector(&(0..entries).map(|_| f32::from(rng.i8(-2..3))).collect::<Vec<_>>()));
+    let to: Vec<i32> = (0..entries).map(|_| if rng.u8(..8) == 0 { 5 } else { rng.i32(0..targets as i32) }).collect();
+    let (mut want, [xs, ws, vs]) = (vec![0.0; targets], [&x, &w, &v].map(floats));
+    to.iter().enumerate().for_each(|(at, &to)| want[to as usize] += xs[at] * ws[at] * vs[at]);
+    let formula = Formula::parse("y[to[e]:n] = x[e] * w[e] * v[e]").unwrap().extent("n", targets);
+    for device in devices() {
+        let got = run(&formula, &[("x", &x), ("w", &w), ("v", &v), ("to", &vector(&to))], &device).unwrap();
+        assert!(floats(&got) == want, "{device}");
     }
 }
 
