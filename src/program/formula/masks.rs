@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::typing;
 use super::{Finished, Numbers, Source};
 use crate::program::{Arg, Comparison, Graph, Node, Op, Pointwise, Read};
 use crate::types::{Binary, DType, Mode, Reducer, Unary};
@@ -14,7 +15,7 @@ const MOST_BANDS: usize = 8;
 /// Bands and ranges start at multiples of this, which keeps tensors aligned and tiles full.
 const GRANULE: usize = 64;
 /// Every dtype that positions are computed in holds the integers up to this.
-pub(super) const EXACT: f64 = (1 << f32::MANTISSA_DIGITS) as f64;
+pub(super) const EXACT: f64 = typing::EXACT[0];
 
 /// The least and the greatest that some values can be, if that is known. They are exact integers, or all one number.
 pub(super) type Interval = Option<[f64; 2]>;
