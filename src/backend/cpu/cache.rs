@@ -111,9 +111,10 @@ pub(super) fn l2_bytes() -> usize {
     CACHES.l2_bytes.min(USUAL.l2_bytes)
 }
 
-/// The bytes of a panel of blocks that should stay in the L2 cache: a little under half of it.
+/// The bytes of a panel of blocks that should stay in the L2 cache: a little under half of it. Products gain from a
+/// cache that is larger than usual, as they pack their other input less often.
 pub(super) fn l2_panel_bytes() -> usize {
-    l2_bytes() / 16 * 7
+    CACHES.l2_bytes.min(4 * USUAL.l2_bytes) / 16 * 7
 }
 
 #[cfg(test)]

@@ -133,7 +133,7 @@ pub(super) struct BlockCopy {
     /// The bytes of a run, the repeats of a fill, or the elements that lie `step` apart.
     length: usize,
     step: Pair,
-    /// The cycles for each entry of `outer`, or for each row of squares.
+    /// The cycles for each entry of `outer`, or for each piece of a leaf that prefetches: a row of squares, or some elements.
     cycles: usize,
     /// For a transpose: where each dense row of the source starts, and each of the target.
     sources: Table<isize>,
@@ -184,10 +184,10 @@ impl BlockCopy {
                 }
             };
         }
-        let (mut length, mut sources, mut targets, mut square_rows) = (0, Vec::new(), Vec::new(), None);
+        let (mut length, mut sources, mut targets, mut pieces) = (0, Vec::new(), Vec::new(), None);
         let function: CopyFn = match leaf {
             Leaf::Element if stepped.is_some() => {
-                length = entries;
+                (length, pieces) = (entries, Some(entries.div_ceil(INNER_ENTRIES)));
                 by_size!(size, Strided, 1 2 4 8)
             }
             Leaf::Element => by_size!(size, OneElement, 1 2 4 8),
@@ -205,12 +205,12 @@ impl BlockCopy {
             Leaf::Transpose(source, target, side) => {
                 sources = table(&target, size).into_iter().map(|(from, _)| from).collect();
                 targets = table(&source, size).into_iter().map(|(_, to)| to).collect();
-                square_rows = Some(if gathers { sources.len() } else { targets.len() }.div_ceil(side));
+                pieces = Some(if gathers { sources.len() } else { targets.len() }.div_ceil(side));
                 transpose::select(isa, size, side, Transposes { isa, gathers })
             }
         };
         let (outer, inner) = (table(&rest[split..], size), table(&rest[..split], size));
-        let cycles = whole / outer.len() / square_rows.map_or(1, |rows| rows * inner.len());
+        let cycles = whole / outer.len() / pieces.map_or(1, |pieces| pieces * inner.len());
         let [outer, inner] = [outer, inner].map(|pairs| tables.pairs.table(&pairs));
         let [sources, targets] = [sources, targets].map(|offsets| tables.offsets.table(&offsets));
         BlockCopy { function, outer, inner, length, step, cycles, sources, targets }
@@ -284,12 +284,17 @@ impl<const BYTES: usize> CopyLeaf for OneElement<BYTES> {
 struct Strided<const BYTES: usize>;
 
 impl<const BYTES: usize> CopyLeaf for Strided<BYTES> {
+    const PREFETCHES: bool = true;
+
     #[inline(always)]
-    unsafe fn visit(Context { copy, length, .. }: Context<'_>, to: *mut u8, from: *const u8) {
+    unsafe fn visit(Context { copy, length, prefetcher, quota }: Context<'_>, to: *mut u8, from: *const u8) {
         let (source, target) = copy.step;
-        for at in 0..length as isize {
-            // SAFETY: both hold `length` elements at these distances.
-            unsafe { ptr::copy_nonoverlapping(from.offset(at * source), to.offset(at * target), BYTES) }
+        for first in (0..length).step_by(INNER_ENTRIES) {
+            prefetcher.issue(quota);
+            for at in first as isize..length.min(first + INNER_ENTRIES) as isize {
+                // SAFETY: both hold `length` elements at these distances.
+                unsafe { ptr::copy_nonoverlapping(from.offset(at * source), to.offset(at * target), BYTES) }
+            }
         }
     }
 }

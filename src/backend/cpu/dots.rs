@@ -4,10 +4,11 @@ use std::marker::PhantomData;
 
 use super::cache::LINE;
 use super::cost::{BLOCK_CYCLES, Cost, MEMORY_BYTES_A_CYCLE, START_CYCLES};
-use super::gather::{Jump, Jumps, Real, Row, displacement, factors};
+use super::gather::Row;
 use super::isa::{Isa, Routine};
+use super::jump::{Finisher, Jump, Jumps, Real, displacement, factors};
 use super::kernel::{Kernel, KernelArgs, share};
-use super::pack::{PackedLayout, Unpacker, epilogue_cycles, spare_buffers, widest};
+use super::pack::{epilogue_cycles, spare_buffers, widest};
 use super::prefetch::Prefetcher;
 use super::tape::Buffers;
 use super::tiling::{BlockGrid, BlockShape, Offsets, Tiling};
@@ -69,8 +70,7 @@ impl Plan {
             };
             step.inputs.iter().map(within).collect()
         };
-        let (layouts, size): (Vec<_>, _) =
-            (shapes.iter().map(|shape| PackedLayout::dense(&[shape])).collect(), step.compute.size());
+        let size = step.compute.size();
         Box::new(Dots {
             kept: BlockGrid::new(step, &self.kept),
             points: shapes.iter().map(points).collect(),
@@ -80,8 +80,7 @@ impl Plan {
                 DType::F32 => isa.compiled::<Multiply<f32>, _, _, _, _>(),
                 _ => isa.compiled::<Multiply<f64>, _, _, _, _>(),
             },
-            unpacker: Unpacker::new(isa, step, step.compute, &layouts),
-            late: step.inputs.len()..step.accesses().count() - 1,
+            finisher: Finisher::new(isa, step, &shapes),
             pitch: self.pitch,
             tasks: self.cost.tasks_for(workers),
         })
@@ -126,9 +125,7 @@ struct Dots {
     factors: [(usize, Jumps); 2],
     row: Row,
     multiply: unsafe fn(*mut u8, *const Pair, usize, Row),
-    unpacker: Unpacker,
-    /// The places of the epilogue's inputs among the tensors. The output follows them.
-    late: std::ops::Range<usize>,
+    finisher: Finisher,
     pitch: usize,
     tasks: usize,
 }
@@ -140,10 +137,10 @@ impl Kernel for Dots {
 
     fn footprint(&self) -> usize {
         let points: usize = self.points.iter().flatten().map(|own| size_of_val(&own[..])).sum();
-        size_of_val(self) + self.kept.footprint() + self.unpacker.footprint() + points
+        size_of_val(self) + self.kept.footprint() + self.finisher.footprint() + points
     }
 
-    unsafe fn run<'a>(&'a self, call: &KernelArgs<'_>, task: usize, scratch: *mut u8, prefetcher: &Prefetcher<'a>) {
+    unsafe fn run<'a>(&'a self, call: &KernelArgs<'_>, task: usize, scratch: *mut u8, _: &Prefetcher<'a>) {
         let (mut pairs, spares) =
             ([[std::ptr::null(); 2]; BLOCK], Buffers { start: scratch, pitch: self.pitch }.after(1));
         for index in share(self.kept.count, task, self.tasks).take_while(|_| !call.stop.is_set()) {
@@ -160,15 +157,7 @@ impl Kernel for Dots {
                     }
                 }
                 (self.multiply)(scratch, pairs.as_ptr(), count, self.row);
-                let late = |input: usize| call.at(self.late.start + input, &origin).cast_const();
-                self.unpacker.store(
-                    variant,
-                    scratch,
-                    (call.at(self.late.end, &origin), late),
-                    spares,
-                    call.scalars,
-                    prefetcher,
-                );
+                self.finisher.store(call, (&origin, variant), scratch, spares);
             }
         }
     }

@@ -1,103 +1,20 @@
 //! Packs the blocks of an input that is gathered: row by row, each from where its positions say.
 
-use std::ops::{Add, Mul};
-
 use smallvec::SmallVec;
 
 use super::cache::LINE;
 use super::isa::Isa;
+use super::jump::{Jump, Jumps, displacement};
 use super::pack::{PackedLayout, prologue};
 use super::prefetch::prefetch;
 use super::tape::{Buffers, Tape};
-use crate::program::{Arg, Op, Step};
-use crate::types::{Binary, DType, Reducer, Scalar};
+use crate::program::Step;
+use crate::types::Scalar;
 
 /// So many rows are found, and asked of the memory, before the first of them is copied.
 const ROWS_AHEAD: usize = 32;
 /// So many bytes at the start of a row are asked for. The hardware's prefetcher finds the rest.
 const PREFETCHED_BYTES: usize = 512;
-
-/// A [`Lookup`](crate::program::Lookup), with its stride in bytes.
-#[derive(Clone, Copy)]
-pub(super) struct Jump {
-    /// The number of the input that has the positions.
-    pub positions: usize,
-    is_wide: bool,
-    pub extent: usize,
-    pub stride: isize,
-}
-
-pub(super) type Jumps = SmallVec<[Jump; 2]>;
-
-impl Jump {
-    /// Those of the tensor with this place in [`Step::accesses`].
-    pub fn of(step: &Step, tensor: usize) -> Jumps {
-        let size = |tensor: usize| step.accesses().nth(tensor).map_or(0, |access| access.dtype.size());
-        let jumps = step.lookups_of(tensor).map(|lookup| Jump {
-            positions: lookup.positions,
-            is_wide: size(lookup.positions) == 8,
-            extent: lookup.extent,
-            stride: lookup.stride.wrapping_mul(size(tensor) as isize),
-        });
-        jumps.collect()
-    }
-
-    /// The position at `address`. A negative one comes out as greater than any extent.
-    ///
-    /// # Safety
-    /// That is an element of the positions.
-    #[inline(always)]
-    pub unsafe fn read(&self, address: *const u8) -> usize {
-        // SAFETY: as the caller vouches.
-        let position =
-            unsafe { if self.is_wide { address.cast::<u64>().read() } else { address.cast::<u32>().read().into() } };
-        position.try_into().unwrap_or(usize::MAX)
-    }
-}
-
-/// The bytes by which `jumps` move an element, unless one leaves its axis. `address(i)` is that of the position for jump `i`.
-///
-/// # Safety
-/// As for [`Jump::read`].
-#[inline(always)]
-pub(super) unsafe fn displacement(jumps: &[Jump], address: impl Fn(usize, &Jump) -> *const u8) -> Option<isize> {
-    jumps.iter().enumerate().try_fold(0, |sum, (at, jump)| {
-        // SAFETY: as the caller vouches.
-        let position = unsafe { jump.read(address(at, jump)) };
-        (position < jump.extent).then(|| sum + position as isize * jump.stride)
-    })
-}
-
-/// The floats that families multiply and add where they are, with no packing.
-pub(super) trait Real: Copy + Default + From<f32> + Add<Output = Self> + Mul<Output = Self> {}
-
-impl Real for f32 {}
-impl Real for f64 {}
-
-/// The one or two inputs whose product a step sums, if they are [`Real`] and need no conversion.
-pub(super) fn factors(step: &Step) -> Option<(usize, Option<usize>)> {
-    let (first, second) = match *step.term.ops() {
-        [] if !step.inputs.is_empty() => (0, None),
-        [Op::Binary(Binary::Multiply, Arg::Operand(a), Arg::Operand(b))] => (a.into(), Some(b.into())),
-        _ => return None,
-    };
-    let is_bare = |input: usize| step.inputs[input].is_plain() && step.inputs[input].access.dtype == step.compute;
-    let is_real = matches!(step.compute, DType::F32 | DType::F64) && [first].into_iter().chain(second).all(is_bare);
-    (is_real && step.reducer == Reducer::Sum).then_some((first, second))
-}
-
-/// Of those [`factors`], the input with rows that are contiguous along the last kept axis, and any with a weight for each
-/// row. No other input varies along that axis.
-pub(super) fn weighted_rows(step: &Step) -> Option<(usize, Option<usize>)> {
-    let Some(last) = step.kept.checked_sub(1) else { return factors(step) };
-    let across = |input: usize| step.inputs[input].access.strides[last];
-    let (rows, weights) = match factors(step)? {
-        (first, Some(second)) if across(first) != 1 => (second, Some(first)),
-        factors => factors,
-    };
-    let is_apart = (0..step.inputs.len()).all(|input| across(input) == isize::from(input == rows));
-    (is_apart && weights != Some(rows)).then_some((rows, weights))
-}
 
 /// Elements of `size` bytes that lie `step` bytes apart.
 #[derive(Clone, Copy)]

@@ -78,7 +78,7 @@ impl Isa {
         R::run
     }
 
-    /// `R` in the widest vectors, for work that waits on arithmetic.
+    /// `R` in the widest vectors, for work that waits on arithmetic, or on the number of loads in flight.
     pub fn compiled_widest<R: Routine<A, B, C, D>, A, B, C, D>(self) -> unsafe fn(A, B, C, D) {
         #[cfg(target_arch = "x86_64")]
         if self >= Isa::Avx512 {

@@ -12,7 +12,7 @@ use super::prefetch::{Pattern, Prefetcher};
 use super::row_pass::{self, RowPass};
 use super::tape::{self, Buffers, Tape};
 use super::tiling::{BlockGrid, BlockShape, Offsets, Tiling, grow, run_length, volume};
-use crate::program::Step;
+use crate::program::{Access, Step};
 use crate::types::Reducer;
 
 /// The bytes of one block. A few such buffers fit the L1 cache.
@@ -107,10 +107,14 @@ impl Plan {
         let stores = moves(&result_layout, &step.output, false) / result_layout.len as f64;
         cycles += step.outputs() as f64 * (stores + epilogue_cycles(step));
         let block_cycles = (cycles / full) as usize;
-        for access in step.accesses() {
+        let moving = |access: &Access| {
             let bytes = step.elements(access) as f64 * access.dtype.size() as f64;
-            cycles += traffic(access, bytes, bytes, run_length(&whole, access) * access.dtype.size());
-        }
+            traffic(access, bytes, bytes, run_length(&whole, access) * access.dtype.size())
+        };
+        let memory: f64 = step.accesses().map(moving).sum();
+        // A row pass that reads its input in place asks for each line ahead, and so works while the memory does.
+        let reads_ahead = is_lone && row_pass.is_some() && layout.matches(&step.inputs[0].access);
+        let cycles = if reads_ahead { cycles.max(memory) } else { cycles + memory };
         let pitches = [layout.len, result_layout.len].map(|len| (len * widest(step)).next_multiple_of(LINE));
         let result_bytes = kept.count().saturating_mul(pitches[1]);
         let split = SplitK::new(summed.count(), kept.count(), result_bytes, cycles);

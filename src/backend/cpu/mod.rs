@@ -15,6 +15,7 @@ mod group_plan;
 mod grouped;
 mod interleave;
 mod isa;
+mod jump;
 mod kernel;
 mod map_reduce;
 mod memory;

@@ -10,7 +10,7 @@ use crate::types::{Fp8, Unary};
 /// A bool as stored. Scratch memory holds other bytes than 0 and 1, which Rust's `bool` must not.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(super) struct Truth(u8);
+pub(super) struct Truth(pub u8);
 
 /// Any element, without loss. It exists only at compile time: conversions inline to one instruction.
 #[derive(Clone, Copy)]

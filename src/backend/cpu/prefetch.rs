@@ -13,6 +13,8 @@ use crate::program::{Access, Place, Step};
 
 /// A tensor smaller than this is taken to be in the cache.
 const FAR_BYTES: usize = 1 << 20;
+/// The bytes that a loop reads between asking for a line and using it: the memory's latency times its bandwidth, and a margin.
+pub(super) const LEAD_BYTES: usize = 3 << 10;
 /// More lines than these 192 KiB would push the current block out of the L2 cache.
 const MOST_LINES: usize = 3072;
 /// The most lines in a row of a pattern. With about the root of [`MOST_LINES`], both of its tables stay short.
@@ -32,6 +34,11 @@ pub(super) struct Pattern {
     lines: Vec<isize>,
 }
 
+/// Whether a tensor comes from beyond the core's own caches.
+pub(super) fn is_far(step: &Step, access: &Access) -> bool {
+    !matches!(access.place, Place::Local(_)) && step.elements(access) >= FAR_BYTES / access.dtype.size()
+}
+
 /// `offsets` once for each of `shifts`, with that added.
 fn repeated(offsets: &[isize], shifts: impl Iterator<Item = isize>) -> Vec<isize> {
     shifts.flat_map(|shift| offsets.iter().map(move |offset| offset.wrapping_add(shift))).collect()
@@ -41,7 +48,7 @@ impl Pattern {
     /// The lines of a block of `access`. `None` if asking for them would not pay.
     pub fn new(step: &Step, tensor: usize, access: &Access, shape: &[(usize, usize)]) -> Option<Pattern> {
         let size = access.dtype.size();
-        if matches!(access.place, Place::Local(_)) || step.elements(access) < FAR_BYTES / size {
+        if !is_far(step, access) {
             return None;
         }
         let mut axes: SmallVec<[(isize, usize); 8]> =
@@ -139,6 +146,29 @@ impl<'a> Prefetcher<'a> {
         }
     }
 
+    /// As [`Prefetcher::issue`], with no call, which would move a tile's sums out of their registers.
+    #[inline(always)]
+    pub fn issue_inline(&self, mut quota: usize) {
+        while quota > 0 {
+            let (now, later) = self.lines.get().split_at(quota.min(self.lines.get().len()));
+            self.advance(now, later);
+            quota -= now.len();
+            if quota == 0 {
+                return;
+            }
+            let Some((pattern, others)) = self.patterns.get().split_first() else { return self.rate.set(0) };
+            let row = self.row.get();
+            let offset = pattern.rows.get(row).copied().unwrap_or(0);
+            self.start.set(self.origins[pattern.tensor % TENSORS].get().wrapping_offset(offset));
+            self.lines.set(&pattern.lines);
+            self.row.set(row + 1);
+            if row + 1 >= pattern.rows.len() {
+                self.row.set(0);
+                self.patterns.set(others);
+            }
+        }
+    }
+
     #[inline(always)]
     fn advance(&self, now: &[isize], later: &'a [isize]) {
         let start = self.start.get();
@@ -150,22 +180,8 @@ impl<'a> Prefetcher<'a> {
 
     #[cold]
     #[inline(never)]
-    fn issue_across_rows(&self, mut quota: usize) {
-        loop {
-            let (now, later) = self.lines.get().split_at(quota.min(self.lines.get().len()));
-            self.advance(now, later);
-            quota -= now.len();
-            if quota == 0 {
-                return;
-            }
-            let Some((pattern, others)) = self.patterns.get().split_first() else { return self.rate.set(0) };
-            let row = self.row.replace((self.row.get() + 1) % pattern.rows.len());
-            self.start.set(self.origins[pattern.tensor].get().wrapping_offset(pattern.rows[row]));
-            self.lines.set(&pattern.lines);
-            if self.row.get() == 0 {
-                self.patterns.set(others);
-            }
-        }
+    fn issue_across_rows(&self, quota: usize) {
+        self.issue_inline(quota);
     }
 }
 

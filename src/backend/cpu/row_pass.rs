@@ -2,8 +2,10 @@
 
 use std::marker::PhantomData;
 
+use super::cache::LINE;
 use super::isa::{Isa, Routine};
-use super::number::Number;
+use super::number::{Number, Truth};
+use super::prefetch::{LEAD_BYTES, prefetch};
 use crate::types::{DType, Reducer};
 
 /// `pass(to, from, rows, len)` reduces `rows` rows of `len` elements. `to` may be `from`, but overlaps it no other way.
@@ -48,10 +50,17 @@ impl<M: Merge, const LANES: usize> Routine<*mut u8, *const u8, usize, usize> for
                     }
                 )*};
             }
+            let ask = |from: *const M::Element| {
+                (0..LANE_BYTES)
+                    .step_by(LINE)
+                    .for_each(|line| prefetch::<true>(from.cast::<u8>().wrapping_add(LEAD_BYTES + line)));
+            };
+            ask(from);
             for _ in 0..len / LANES {
+                ask(from.wrapping_add(LANES));
                 take!(LANES);
             }
-            fold!(16 8 4 2 1);
+            fold!(64 32 16 8 4 2 1);
             // SAFETY: there is room for each row's result, which overwrites nothing that is still to be read.
             unsafe { to.cast::<M::Element>().add(row).write(lanes[0]) };
         }
@@ -82,6 +91,7 @@ pub(super) fn reduce(isa: Isa, dtype: DType, reducer: Reducer) -> Option<RowPass
         (Reducer::Min, DType::F64) => pass!(f64, f64::INFINITY, least),
         (Reducer::Max, DType::F32) => pass!(f32, f32::NEG_INFINITY, greatest),
         (Reducer::Max, DType::F64) => pass!(f64, f64::NEG_INFINITY, greatest),
+        (Reducer::Sum | Reducer::Max, DType::Bool) => pass!(Truth, Truth(0), add),
         _ => return None,
     })
 }

@@ -10,8 +10,9 @@ use smallvec::SmallVec;
 
 use super::cache::LINE;
 use super::cost::{Cost, MEMORY_BYTES_A_CYCLE, PASS_BYTES_A_CYCLE, START_CYCLES};
-use super::gather::{Jump, Jumps, Real, Row, displacement, weighted_rows};
+use super::gather::Row;
 use super::isa::{Isa, Routine};
+use super::jump::{Jump, Jumps, Real, displacement, weighted_rows};
 use super::kernel::{Kernel, KernelArgs, share};
 use super::pack::{prologue, spare_buffers, widest};
 use super::prefetch::Prefetcher;

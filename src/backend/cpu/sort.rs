@@ -3,7 +3,7 @@
 //! That is all that the CPU needs of a [`SortedTable`]. It costs little beside the product, so one thread does it.
 
 use super::cost::{Cost, START_CYCLES};
-use super::gather::{Jump, Jumps};
+use super::jump::{Jump, Jumps};
 use super::kernel::{Kernel, KernelArgs};
 use super::prefetch::Prefetcher;
 use super::tiling::{BlockGrid, Offsets, Tiling};

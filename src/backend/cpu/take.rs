@@ -1,7 +1,8 @@
 //! A gather that only copies whole rows, each straight from where its positions say to the output.
 
 use super::cost::{BLOCK_CYCLES, Cost, MEMORY_BYTES_A_CYCLE, START_CYCLES};
-use super::gather::{Jump, Jumps, Row};
+use super::gather::Row;
+use super::jump::{Jump, Jumps, Walk};
 use super::kernel::{Kernel, KernelArgs, share};
 use super::prefetch::Prefetcher;
 use super::tiling::{BlockGrid, Offsets, Tiling, volume};
@@ -50,10 +51,7 @@ impl Plan {
     }
 
     pub fn compile(&self, step: &Step, workers: usize) -> Box<dyn Kernel> {
-        let (axis, size, mut along) = (self.tiling.cuts[1].axis, step.output.dtype.size(), Offsets::default());
-        for (bytes, access) in along.iter_mut().zip(step.accesses()) {
-            *bytes = access.strides[axis] * access.dtype.size() as isize;
-        }
+        let (axis, size) = (self.tiling.cuts[1].axis, step.output.dtype.size());
         let block = |shape: &super::tiling::BlockShape| {
             let count = shape.iter().find(|own| own.0 == axis).map_or(1, |own| own.1);
             (count, Row { size, len: volume(shape) / count, step: size as isize })
@@ -61,7 +59,7 @@ impl Plan {
         Box::new(Take {
             grid: BlockGrid::new(step, &self.tiling),
             blocks: self.tiling.variants().iter().map(block).collect(),
-            along,
+            along: Walk::steps(step, axis),
             jumps: Jump::of(step, 0),
             output: step.inputs.len(),
             tasks: self.cost.tasks_for(workers),
@@ -93,36 +91,26 @@ impl Kernel for Take {
     unsafe fn run<'a>(&'a self, call: &KernelArgs<'_>, task: usize, _: *mut u8, _: &Prefetcher<'a>) {
         for index in share(self.grid.count, task, self.tasks).take_while(|_| !call.stop.is_set()) {
             let (offsets, variant) = self.grid.locate(index, Offsets::default());
-            let ((count, row), mut is_outside) = (self.blocks[variant], [false; ROWS]);
-            let walk = |tensor: usize| {
-                let (start, step) = (call.at(tensor, &offsets), self.along[tensor]);
-                move |at: usize| start.wrapping_offset(at as isize * step)
-            };
-            let (mut starts, to, bytes): ([_; ROWS], _, _) =
-                (std::array::from_fn(walk(0)), walk(self.output), row.len * row.size);
-            for &jump in &self.jumps {
-                let positions = walk(jump.positions);
-                for (at, (start, is_outside)) in starts[..count].iter_mut().zip(&mut is_outside).enumerate() {
-                    // SAFETY: the grid gives rows of the tensors, whose positions exist.
-                    let position = unsafe { jump.read(positions(at)) };
-                    *is_outside |= position >= jump.extent;
-                    *start = start.wrapping_offset((position as isize).wrapping_mul(jump.stride));
-                }
+            let ((count, row), walk) = (self.blocks[variant], Walk::new(call, &offsets, &self.along));
+            let (mut starts, bytes) = ([std::ptr::null(); ROWS], row.len * row.size);
+            for (at, start) in starts[..count].iter_mut().enumerate() {
+                // SAFETY: the grid gives rows of the tensors.
+                *start = unsafe { walk.gathered((0, &self.jumps), at) };
             }
             // Rows that follow each other at both ends, as those inside a margin do, are one run.
             let is_dense = self.along[self.output] == bytes as isize;
-            let follows = |at: usize| is_dense && !is_outside[at] && starts[at] == starts[at - 1].wrapping_add(bytes);
+            let follows = |at: usize| is_dense && starts[at] == starts[at - 1].wrapping_add(bytes);
             let (mut at, mut asked) = (0, 0);
             while at < count {
-                let rows = 1 + (at + 1..count).take_while(|&next| !is_outside[at] && follows(next)).count();
+                let rows = 1 + (at + 1..count).take_while(|&next| !starts[at].is_null() && follows(next)).count();
                 let ahead = asked.max(at + rows)..count.min(at + rows + ROWS_AHEAD);
                 asked = ahead.end;
                 ahead.filter(|&next| !follows(next)).for_each(|next| row.prefetch(starts[next]));
                 // SAFETY: those rows of the output are the task's, and their sources lie inside their axes.
                 unsafe {
-                    match is_outside[at] {
-                        true => to(at).write_bytes(0, bytes),
-                        false => to(at).copy_from_nonoverlapping(starts[at], rows * bytes),
+                    match starts[at].is_null() {
+                        true => walk.at(self.output, at).write_bytes(0, bytes),
+                        false => walk.at(self.output, at).copy_from_nonoverlapping(starts[at], rows * bytes),
                     }
                 }
                 at += rows;

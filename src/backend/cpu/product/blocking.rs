@@ -1,11 +1,12 @@
-//! Cuts each bundle into blocks that suit the caches, and decides which tensors are packed.
+//! Cuts each bundle into blocks that suit the caches.
 //!
 //! The sizes follow from those in `cache`. The thresholds are estimates, as the cost model's weights are.
 
-use super::microkernel::VectorAxis;
+use super::lookahead::FEW_USES;
+use super::microkernel::{CHAINED_SUMS, VectorAxis};
 use super::plan::{A, B, BATCH, C, COLUMNS, OWNERS, Plan, ROWS, TERMS, accesses, lane_bundle, nearest};
-use crate::backend::cpu::cache::{LINE, l1_block_bytes, l1_way_bytes, l1_ways, l2_panel_bytes};
-use crate::backend::cpu::tiling::{BlockShape, Tiling, leading_run, run_length, volume};
+use crate::backend::cpu::cache::{LINE, l1_block_bytes, l1_way_bytes, l1_ways, l2_bytes, l2_panel_bytes};
+use crate::backend::cpu::tiling::{BlockShape, Tiling, leading_run};
 use crate::program::{Access, Step};
 
 /// The most terms in a block whose lanes are columns, which BLIS calls KC; and that where threads share `B`.
@@ -15,7 +16,8 @@ const SHARED_DEPTH: usize = 384;
 const LEAST_DEPTH: usize = 16;
 /// The terms that a block takes if it can, when its lanes are a long batch.
 const BATCH_DEPTH: usize = 64;
-/// The fewest and the most rows in a block whose lanes are columns, which BLIS calls MC.
+/// The fewest and the most rows in a block whose lanes are columns, which BLIS calls MC. A large L2 cache
+/// doubles the fewest.
 const LEAST_HEIGHT: usize = 24;
 const MOST_HEIGHT: usize = 192;
 /// The most rows in a block whose lanes are terms.
@@ -31,8 +33,12 @@ const WHOLE_TILE_ROWS: usize = 12;
 const TILE_ROWS: usize = 4;
 const BATCH_TILE_COLUMNS: usize = 3;
 const DOT_TILE_COLUMNS: usize = 4;
-/// Up to this many rows, each element of `B` is used by no more than two tiles, so `B` is streamed and not kept.
-const FEW_ROWS: usize = 8;
+/// The runs that the memory serves best side by side. More would also evict each other from one set of the L1 cache.
+const STREAMS: usize = 8;
+/// The most terms in a block that is one tile of interleaved chains, each of which is as long as [`DEPTH`].
+const CHAINED_DEPTH: usize = 4 * DEPTH;
+/// The bytes of a block that is read once. Each visit of a block lets the memory rest for a moment.
+const STREAMED_BYTES: usize = 192 << 10;
 /// The bytes of a run that main memory serves at full speed: a page.
 const LONG_RUN_BYTES: usize = 4096;
 /// The bytes of its own runs that each of two large inputs keeps, if they are contiguous along different terms.
@@ -50,13 +56,6 @@ const SHARING_VECTORS: usize = 16;
 const SHARING_WORK: usize = 1 << 21;
 /// The narrowest vectors, in bytes, whose products are fast enough to gain by sharing.
 const SHARING_BYTES: usize = 16;
-
-/// So many uses of each element pay for packing a block that the L1 cache would not keep where it lies.
-const SCATTERED_REUSE: usize = 8;
-/// So many vectors of columns pay for packing an `A` that is merely untidy, and so many rows for such a `B`.
-const TIDYING_REUSE: [usize; 2] = [5, 96];
-/// A block with no more terms than this has too few runs to be untidy.
-const TIDY_DEPTH: usize = 32;
 
 /// The bytes of a panel of packed blocks.
 ///
@@ -107,17 +106,9 @@ fn shape_block(
     leading
 }
 
-/// Whether the L1 cache would not keep a block of an input that is read again and again.
-fn is_scattered(access: &Access, terms: &BlockShape) -> bool {
-    let size = access.dtype.size();
-    let along_terms = run_length(terms, access) * size >= LINE;
-    let span: usize = terms.iter().map(|&(axis, e)| access.strides[axis].unsigned_abs() * size * (e - 1)).sum();
-    !along_terms && span > l1_block_bytes() && 2 * volume(terms) > places(access, terms.iter().map(|&(axis, _)| axis))
-}
-
 /// How many lines the L1 cache can hold of those that `axes` step through. Lines a large power of two apart compete for
 /// the ways of a few sets.
-fn places(access: &Access, axes: impl Iterator<Item = usize>) -> usize {
+pub(super) fn places(access: &Access, axes: impl Iterator<Item = usize>) -> usize {
     let alignment = axes.map(|axis| (access.strides[axis] * access.dtype.size() as isize).trailing_zeros()).min();
     l1_ways() * (l1_way_bytes() >> alignment.unwrap_or(0).clamp(LINE.ilog2(), l1_way_bytes().ilog2()))
 }
@@ -136,190 +127,210 @@ impl Plan {
             && !accesses(step, self.inputs).iter().any(interleaved)
     }
 
-    /// Decides which tensors go through buffers.
-    pub(super) fn choose_packing(&mut self, step: &Step, shapes: &[BlockShape; 4]) {
-        let (lanes, runs) = (self.lanes(), &shapes[lane_bundle(self.along)][..self.run_axes]);
-        let reuse = [self.tilings[COLUMNS].total(), self.tilings[ROWS].total()];
-        for (tensor, access) in accesses(step, self.inputs).into_iter().enumerate() {
-            let is_broken = self.has_lanes(tensor) && leading_run(runs, access) < lanes;
-            let gains = || {
-                let vectors = if self.along == VectorAxis::Columns && tensor == A { lanes } else { 1 };
-                let (reuse, size) = (reuse[tensor] / vectors, access.dtype.size());
-                let is_untidy =
-                    || leading_run(&shapes[TERMS], access) * size < 2 * LINE && volume(&shapes[TERMS]) > TIDY_DEPTH;
-                step.elements(access) > l1_block_bytes() / size
-                    && (reuse > SCATTERED_REUSE && is_scattered(access, &shapes[TERMS])
-                        || reuse > TIDYING_REUSE[tensor] && is_untidy())
-            };
-            self.packed[tensor] = self.converts(step, tensor) || is_broken || tensor != C && (self.shares || gains());
-        }
-    }
-
-    /// Packs each tensor whose runs are shorter than the block's, so that no lane is wasted between them.
-    pub(super) fn pack_short_runs(&mut self, step: &Step, shapes: &[BlockShape; 4]) {
-        let runs = &shapes[lane_bundle(self.along)][..self.run_axes];
-        for (tensor, access) in accesses(step, self.inputs).into_iter().enumerate() {
-            self.packed[tensor] |= self.has_lanes(tensor) && leading_run(runs, access) < volume(runs);
-        }
-    }
-
     /// Sizes the blocks. The bundle of the vectors takes the order of the tensor `leader`.
     pub(super) fn cut(&mut self, step: &Step, leader: usize) {
-        let (along, lanes, size) = (self.along, self.lanes(), self.work.size());
-        let tensors = accesses(step, self.inputs);
-        let [_, m, n, k] = [BATCH, ROWS, COLUMNS, TERMS].map(|bundle| self.tilings[bundle].total());
-        let bundle = lane_bundle(along);
+        let mut cutter = Cutter::new(self, step, leader);
+        match cutter.plan.along {
+            VectorAxis::Columns => cutter.along_columns(),
+            VectorAxis::Batch => cutter.along_batch(),
+            VectorAxis::Terms => cutter.along_terms(),
+        }
+    }
+}
+
+/// A plan whose blocks are being sized, one bundle after another.
+struct Cutter<'a> {
+    plan: &'a mut Plan,
+    step: &'a Step,
+    tensors: [&'a Access; 3],
+    /// The rows, the columns and the terms in all.
+    totals: [usize; 3],
+    /// For each bundle: the tensor whose order it takes, and another whose lines a block should not split.
+    orders: [[usize; 2]; 4],
+    /// Whether `A` and `B` are read about once, from far away, and so need not fit a cache.
+    read_once: [bool; 2],
+    /// Whether two large inputs of a dot product are contiguous along different terms.
+    disagree: bool,
+}
+
+impl<'a> Cutter<'a> {
+    fn new(plan: &'a mut Plan, step: &'a Step, leader: usize) -> Self {
+        let (along, tensors) = (plan.along, accesses(step, plan.inputs));
         let by_size = |pair: [usize; 2], tiling: &Tiling| {
             let weight =
                 |t: usize| (nearest(tiling, tensors[t]) < LINE / tensors[t].dtype.size(), step.elements(tensors[t]));
             if weight(pair[0]) >= weight(pair[1]) { pair } else { [pair[1], pair[0]] }
         };
-        // For each bundle: the tensor whose order it takes, and another whose lines a block should not split.
         let orders = [BATCH, ROWS, COLUMNS, TERMS].map(|at| {
-            let pair = by_size(OWNERS[at], &self.tilings[at]);
-            let pair = if at == BATCH { by_size([pair[0], C], &self.tilings[at]) } else { pair };
-            if at == bundle && pair[0] != leader {
+            let pair = by_size(OWNERS[at], &plan.tilings[at]);
+            let pair = if at == BATCH { by_size([pair[0], C], &plan.tilings[at]) } else { pair };
+            if at == lane_bundle(along) && pair[0] != leader {
                 [leader, pair[0]]
-            } else if along == VectorAxis::Columns && at == TERMS && nearest(&self.tilings[at], tensors[A]) == 1 {
+            } else if along == VectorAxis::Columns && at == TERMS && nearest(&plan.tilings[at], tensors[A]) == 1 {
                 // If `B` is contiguous along the terms too, it is packed anyway.
                 [A, B]
             } else {
                 pair
             }
         });
-
-        let columns_are_dense = nearest(&self.tilings[COLUMNS], tensors[B]) == 1;
-        self.tilings[bundle].sort_by(tensors[leader]);
-        let vectors = self.tilings[bundle].cuts[0].extent.div_ceil(lanes);
+        plan.tilings[lane_bundle(along)].sort_by(tensors[leader]);
         let first_term = |tensor: usize| {
-            self.tilings[TERMS].cuts.iter().map(|cut| cut.axis).find(|&axis| tensors[tensor].strides[axis] == 1)
+            plan.tilings[TERMS].cuts.iter().map(|cut| cut.axis).find(|&axis| tensors[tensor].strides[axis] == 1)
         };
         let disagree = along == VectorAxis::Terms
-            && step.elements(tensors[orders[TERMS][1]]) > l2_panel_bytes()
+            && step.elements(tensors[orders[TERMS][1]]) > l2_bytes() / 2
             && first_term(A) != first_term(B);
-        let streams_terms = first_term(A).is_some() && step.elements(tensors[A]) > l2_panel_bytes();
-        // Where the batch continues the short rows of a streamed `A`, a block takes enough of it to read long runs.
-        let is_continued = along == VectorAxis::Terms && m > FEW_ROWS && nearest(&self.tilings[BATCH], tensors[A]) == k;
-        let continued = if is_continued { LONG_RUN_BYTES / size / k } else { 0 };
-        let term_places = places(tensors[B], self.tilings[TERMS].cuts.iter().map(|cut| cut.axis));
-        let tilings = &mut self.tilings;
-        let (mut run_axes, shares) = (0, self.shares);
-        let mut shape = |at: usize, most: usize, unit: usize| {
-            let tiling = &mut tilings[at];
-            tiling.cuts.iter_mut().for_each(|cut| cut.block = 1);
-            let pair = orders[at].map(|t| tensors[t]);
-            let least = match (at == bundle, along) {
-                (true, VectorAxis::Columns) => 2 * lanes,
-                (true, _) => lanes,
-                (false, _) => (LINE / size).min(most),
-            };
-            let second_bytes = match at {
-                // A batch of large matrices takes no more than it must.
-                BATCH if along == VectorAxis::Batch => 0,
-                // Two large tensors that disagree share a long block evenly.
-                TERMS if disagree => SHARED_RUN_BYTES,
-                // A shared `B` is packed once, and may waste half of each line to keep the block of `A` small.
-                TERMS if shares => LINE / 2,
-                _ => LINE,
-            };
-            let leading = shape_block(tiling, pair, second_bytes, most.max(least), unit, least);
-            if at == bundle {
-                run_axes = leading;
-                // No block at the edge may be shorter than a vector.
-                let (inner, last) = tiling.cuts[..leading].split_at_mut(leading - 1);
-                let (inner, last) = (inner.iter().map(|cut| cut.block).product::<usize>(), &mut last[0]);
-                let short = |length: usize| length > 0 && inner * length < lanes;
-                while last.block < last.extent && (short(last.block) || short(last.extent % last.block)) {
-                    last.block = (last.block + unit.div_ceil(inner)).min(last.extent);
-                }
-            }
-            tiling.volume()
-        };
-        let matrices = m.saturating_mul(k).saturating_add(k.saturating_mul(n)).saturating_add(m.saturating_mul(n));
-        let fitting = l1_block_bytes() / size / matrices;
-        let entries =
-            shape(BATCH, fitting.min(MOST_ENTRIES).max(continued), if along == VectorAxis::Batch { lanes } else { 1 });
-        let element = entries * size;
+        let totals = [ROWS, COLUMNS, TERMS].map(|bundle| plan.tilings[bundle].total());
+        let read_once = [A, B].map(|tensor| plan.is_read_once(step, tensor));
+        Cutter { plan, step, tensors, totals, orders, read_once, disagree }
+    }
 
-        let panel = panel_bytes(step.bytes(), entries, along) / element;
-        let stacks = self.set.stacks[along as usize];
-        match along {
-            VectorAxis::Columns => {
-                // With few rows `B` is read only once, and long runs matter more than long sums.
-                let streams = m <= FEW_ROWS && columns_are_dense;
-                let deepest = match (streams, shares) {
-                    (true, _) => (l1_block_bytes() / element / n).clamp(LEAST_DEPTH, DEPTH),
-                    (false, true) => SHARED_DEPTH,
-                    (false, false) => DEPTH,
-                };
-                let depth = shape(TERMS, deepest.min(panel.isqrt() * 2), 1);
-                // With 16 registers a tile is two or three vectors wide, and six suit both.
-                let micro_panel = lanes * if stacks.len() == 3 { 6 } else { stacks.len() };
-                let is_deep = stacks.len() == 3
-                    && entries == 1
-                    && m > LEAST_HEIGHT
-                    && n > micro_panel
-                    && depth * micro_panel * size > l1_block_bytes();
-                let width = if is_deep {
-                    // One tile wide, a block streams from the L2 cache as one run. No edge should be one vector,
-                    // which three at a time would leave of four or ten.
-                    shape(COLUMNS, lanes * if matches!(vectors, 4 | 10) { 2 } else { 3 }, lanes)
-                } else {
-                    let width =
-                        (l1_block_bytes() / element / depth).clamp(micro_panel, MOST_MICRO_PANELS * micro_panel);
-                    shape(
-                        COLUMNS,
-                        width,
-                        if width > micro_panel {
-                            micro_panel
-                        } else {
-                            micro_panel.min(2 * lanes * (stacks.len() / 2).max(1))
-                        },
-                    )
-                };
-                // A block of `A` takes a few times the L1 cache, the more the wider its elements are.
-                let room = if shares {
-                    SHARED_ROW_BYTES / element
-                } else {
-                    (size.min(8) * l1_block_bytes() / 2 / element).min(panel)
-                };
-                let height = (room / depth.max(width)).clamp(LEAST_HEIGHT, MOST_HEIGHT);
-                // Rows that exceed a block by at most half are not cut.
-                let height = if 2 * m <= 3 * height { m } else { height };
-                // Whole tiles are not worth a block that is a quarter too large.
-                if 4 * shape(ROWS, height, WHOLE_TILE_ROWS) > 5 * height {
-                    shape(ROWS, height, 1);
-                }
+    /// Gives a bundle blocks of about `most` elements, in multiples of `unit`, and returns their size.
+    fn shape(&mut self, at: usize, most: usize, unit: usize) -> usize {
+        let (along, lanes, size) = (self.plan.along, self.plan.lanes(), self.plan.work.size());
+        let least = match (at == lane_bundle(along), along) {
+            (true, VectorAxis::Columns) => 2 * lanes,
+            (true, _) => lanes,
+            (false, _) => (LINE / size).min(most),
+        };
+        let second_bytes = match at {
+            // A batch of large matrices takes no more than it must.
+            BATCH if along == VectorAxis::Batch => 0,
+            // Two large tensors that disagree share a long block evenly.
+            TERMS if self.disagree => SHARED_RUN_BYTES,
+            // A shared `B` is packed once, and may waste half of each line to keep the block of `A` small.
+            TERMS if self.plan.shares => LINE / 2,
+            _ => LINE,
+        };
+        let (tiling, pair) = (&mut self.plan.tilings[at], self.orders[at].map(|t| self.tensors[t]));
+        tiling.cuts.iter_mut().for_each(|cut| cut.block = 1);
+        let leading = shape_block(tiling, pair, second_bytes, most.max(least), unit, least);
+        if at == lane_bundle(along) {
+            // No block at the edge may be shorter than a vector.
+            let (inner, last) = tiling.cuts[..leading].split_at_mut(leading - 1);
+            let (inner, last) = (inner.iter().map(|cut| cut.block).product::<usize>(), &mut last[0]);
+            let short = |length: usize| length > 0 && inner * length < lanes;
+            while last.block < last.extent && (short(last.block) || short(last.extent % last.block)) {
+                last.block = (last.block + unit.div_ceil(inner)).min(last.extent);
             }
-            VectorAxis::Batch => {
-                let least = if entries > 2 * lanes { k.min(BATCH_DEPTH) } else { LEAST_DEPTH };
-                let deepest = (l1_block_bytes() / 4 / element).max(least);
-                // Each term is a stream of its own through the L1 cache, and streams that share a set evict each other.
-                let depth = shape(TERMS, if entries > 2 * lanes { deepest.min(term_places) } else { deepest }, 1);
-                let width = shape(
-                    COLUMNS,
-                    (2 * l1_block_bytes() / element / depth).max(BATCH_TILE_COLUMNS),
-                    BATCH_TILE_COLUMNS,
-                );
-                shape(ROWS, (2 * l1_block_bytes() / element / depth.max(width)).max(TILE_ROWS), TILE_ROWS);
-            }
-            VectorAxis::Terms => {
-                // What is read once need not fit the L1 cache, and comes faster in long runs.
-                let room = match (m, n) {
-                    _ if disagree => 4 * l1_block_bytes(),
-                    (1, 1) if streams_terms => 4 * l1_block_bytes(),
-                    (_, 1) if streams_terms => 2 * l1_block_bytes(),
-                    _ => l1_block_bytes(),
-                };
-                let depth = shape(TERMS, room / element / (n.min(DOT_TILE_COLUMNS) + 1), lanes);
-                let width = shape(COLUMNS, (l1_block_bytes() / element / depth).max(DOT_TILE_COLUMNS), 1);
-                shape(
-                    ROWS,
-                    (2 * l1_block_bytes() / element / depth.max(width)).clamp(TILE_ROWS, MOST_DOT_HEIGHT),
-                    TILE_ROWS,
-                );
-            }
+            self.plan.run_axes = tiling.cuts[..leading].iter().filter(|cut| cut.block > 1).count();
         }
-        self.run_axes = self.tilings[bundle].cuts[..run_axes].iter().filter(|cut| cut.block > 1).count();
+        tiling.volume()
+    }
+
+    /// How many entries of the batch fit the L1 cache, each with so many rows, columns and terms.
+    fn fitting(&self, [m, n, k]: [usize; 3]) -> usize {
+        let matrices = m.saturating_mul(k).saturating_add(k.saturating_mul(n)).saturating_add(m.saturating_mul(n));
+        (l1_block_bytes() / self.plan.work.size() / matrices).min(MOST_ENTRIES)
+    }
+
+    /// How many terms of `B` the L1 cache can hold a line of.
+    fn term_places(&self) -> usize {
+        places(self.tensors[B], self.plan.tilings[TERMS].cuts.iter().map(|cut| cut.axis))
+    }
+
+    fn along_columns(&mut self) {
+        let ([m, n, _], lanes, size, shares) =
+            (self.totals, self.plan.lanes(), self.plan.work.size(), self.plan.shares);
+        let vectors = self.plan.tilings[COLUMNS].cuts[0].extent.div_ceil(lanes);
+        let entries = self.shape(BATCH, self.fitting(self.totals), 1);
+        let element = entries * size;
+        let panel = panel_bytes(self.step.bytes(), entries, VectorAxis::Columns) / element;
+        // With few rows `B` is read only once, and long runs matter more than long sums.
+        let has_few_rows = m <= FEW_USES && nearest(&self.plan.tilings[COLUMNS], self.tensors[B]) == 1;
+        let (streams, fitting) = (has_few_rows && self.read_once[B], l1_block_bytes() / element / n);
+        let deepest = match (has_few_rows, shares) {
+            (true, _) if streams && m * n.div_ceil(lanes) <= CHAINED_SUMS => fitting.clamp(LEAST_DEPTH, CHAINED_DEPTH),
+            // Each block loads and stores its sums, which more rows than two cannot afford as often.
+            (true, _) if streams && m <= 2 => fitting.clamp(LEAST_DEPTH.min(self.term_places()), DEPTH),
+            (true, _) => fitting.clamp(LEAST_DEPTH, DEPTH),
+            (false, true) => SHARED_DEPTH,
+            (false, false) => DEPTH,
+        };
+        let depth = self.shape(TERMS, if streams { deepest } else { deepest.min(panel.isqrt() * 2) }, 1);
+
+        // With 16 registers a tile is two or three vectors wide, and six suit both.
+        let widest = self.plan.set.stacks[VectorAxis::Columns as usize].len();
+        let micro_panel = lanes * if widest == 3 { 6 } else { widest };
+        let is_deep = widest == 3
+            && entries == 1
+            && m > LEAST_HEIGHT
+            && n > micro_panel
+            && depth * micro_panel * size > l1_block_bytes();
+        let width = if is_deep {
+            // One tile wide, a block streams from the L2 cache as one run. No edge should be one vector, which three at a
+            // time would leave of four or ten.
+            self.shape(COLUMNS, lanes * if matches!(vectors, 4 | 10) { 2 } else { 3 }, lanes)
+        } else {
+            let room = if streams { STREAMED_BYTES } else { l1_block_bytes() };
+            let width = (room / element / depth).clamp(micro_panel, MOST_MICRO_PANELS * micro_panel);
+            let unit = if width > micro_panel { micro_panel } else { micro_panel.min(2 * lanes * (widest / 2).max(1)) };
+            self.shape(COLUMNS, width, unit)
+        };
+
+        // A block of `A` takes a few times the L1 cache, the more the wider its elements are.
+        let room =
+            if shares { SHARED_ROW_BYTES / element } else { (size.min(8) * l1_block_bytes() / 2 / element).min(panel) };
+        let least = if l2_panel_bytes() > l2_bytes() { 2 * LEAST_HEIGHT } else { LEAST_HEIGHT };
+        let height = (room / depth.max(width)).clamp(least, MOST_HEIGHT);
+        // Rows that exceed a block by at most half are not cut.
+        let height = if 2 * m <= 3 * height { m } else { height };
+        // Whole tiles are not worth a block that is a quarter too large.
+        if 4 * self.shape(ROWS, height, WHOLE_TILE_ROWS) > 5 * height {
+            self.shape(ROWS, height, 1);
+        }
+    }
+
+    fn along_batch(&mut self) {
+        let ([m, n, k], lanes, size) = (self.totals, self.plan.lanes(), self.plan.work.size());
+        // Each term of each of a tile's rows and columns is a run of its own, through the memory and the L1 cache.
+        let tile = [m.min(TILE_ROWS), n.min(BATCH_TILE_COLUMNS)];
+        let runs: usize = [A, B].into_iter().filter(|&tensor| self.read_once[tensor]).map(|tensor| tile[tensor]).sum();
+        let streams = runs > 0 && self.plan.tilings[BATCH].cuts[0].extent * size >= LONG_RUN_BYTES / 4;
+        let entries = self.shape(BATCH, self.fitting(if streams { [tile[A], n, 1] } else { self.totals }), lanes);
+        let room = l1_block_bytes() / (entries * size);
+        let deepest = if entries > 2 * lanes {
+            let most = if streams { (STREAMS / runs).max(STREAMS / 2) } else { self.term_places() };
+            (room / 4).max(k.min(BATCH_DEPTH)).min(most)
+        } else {
+            (room / 4).max(LEAST_DEPTH)
+        };
+        let depth = self.shape(TERMS, deepest, 1);
+        let width = self.shape(COLUMNS, (2 * room / depth).max(BATCH_TILE_COLUMNS), BATCH_TILE_COLUMNS);
+        self.shape(ROWS, (2 * room / depth.max(width)).max(TILE_ROWS), TILE_ROWS);
+    }
+
+    fn along_terms(&mut self) {
+        let ([m, n, k], size, a) = (self.totals, self.plan.work.size(), self.tensors[A]);
+        // Where the batch continues the short rows of a streamed `A`, a block takes enough of it to read long runs.
+        let is_continued = m > FEW_USES && nearest(&self.plan.tilings[BATCH], a) == k;
+        let continued = if is_continued { LONG_RUN_BYTES / size / k } else { 0 };
+        let element = size * self.shape(BATCH, self.fitting(self.totals).max(continued), 1);
+
+        // What is read once need not fit the L1 cache, and comes faster in long runs.
+        let mut terms: BlockShape = self.plan.tilings[TERMS].cuts.iter().map(|cut| (cut.axis, cut.extent)).collect();
+        terms.sort_by_key(|&(axis, _)| a.strides[axis].unsigned_abs().wrapping_sub(1));
+        let is_large = nearest(&self.plan.tilings[TERMS], a) == 1 && self.step.elements(a) > l2_bytes() / 2;
+        let room = match (m, n) {
+            _ if self.disagree => 4 * l1_block_bytes(),
+            (1, 1) if is_large => 4 * l1_block_bytes(),
+            (_, 1) if is_large => 2 * l1_block_bytes(),
+            _ => l1_block_bytes(),
+        };
+        let (mut deepest, run) = (room / element / (n.min(DOT_TILE_COLUMNS) + 1), leading_run(&terms, a));
+        let streams = self.read_once[A] && m > FEW_USES && !self.disagree;
+        if streams && run < k {
+            // Other axes come between the runs of terms. A tile that took many runs would leave each one cold.
+            deepest = deepest.min(run.max(LONG_RUN_BYTES / STREAMS / size));
+        }
+        let depth = self.shape(TERMS, deepest, self.plan.lanes());
+        let width = self.shape(COLUMNS, (l1_block_bytes() / element / depth).max(DOT_TILE_COLUMNS), 1);
+
+        let (room, unit, most) = match streams {
+            true => (STREAMED_BYTES, WHOLE_TILE_ROWS, 4 * MOST_DOT_HEIGHT),
+            false => (2 * l1_block_bytes(), TILE_ROWS, MOST_DOT_HEIGHT),
+        };
+        let height = if self.read_once[A] && m <= FEW_USES { m } else { room / element / depth.max(width) };
+        self.shape(ROWS, height.clamp(unit, most), unit);
     }
 }

@@ -24,15 +24,18 @@ pub(super) struct KernelSet {
 }
 
 macro_rules! set {
-    ($entry:ident, $vector:ty, $parts:literal, $cycles:literal, $broadcast:tt, $other:tt,
+    ($entry:ident, $vector:ty, $parts:literal, $cycles:literal, $broadcast:tt, $other:tt, $even:tt) => {
+        set!($entry, $vector, $parts, $cycles, $broadcast, $other, $other, $even)
+    };
+    ($entry:ident, $vector:ty, $parts:literal, $cycles:literal, $broadcast:tt, $batch:tt, $dots:tt,
         [$($columns:literal: $rows:literal),*]) => {
         KernelSet {
             bytes: size_of::<$vector>(),
             cycles: $cycles,
             stacks: [
                 set!(@ $entry, $vector, $parts, Columns, $broadcast),
-                set!(@ $entry, $vector, $parts, Batch, $other),
-                set!(@ $entry, $vector, $parts, Terms, $other),
+                set!(@ $entry, $vector, $parts, Batch, $batch),
+                set!(@ $entry, $vector, $parts, Terms, $dots),
             ],
             even: &[$(([$rows, $columns], $entry::<$vector, { VectorAxis::Columns as u8 }, $parts, $rows, $columns, true>)),*],
         }
@@ -62,28 +65,32 @@ entry!(avx2, "avx2,fma");
 #[cfg(target_arch = "x86_64")]
 entry!(avx512, "avx512f,avx512dq,avx2,fma");
 
-/// The sets for f32, f64, c64 and c128, by the number of registers.
+/// The sets for f32, f64, c64 and c128, by the number of registers. Real and complex numbers each list the tiles along
+/// the columns, along the batch, along the terms if those differ, and the even ones.
 macro_rules! floats {
     ($entry:ident, $single:ty, $double:ty, few) => {
-        floats!(@ $entry, $single, $double, 1.0, [1: 4 3 2 1, 2: 4 2 1], [1: 4 1], [2: 4],
-            [1: 2 1, 2: 2 1], [1: 2 1], [2: 2])
+        floats!(@ $entry, $single, $double, 1.0, ([1: 4 3 2 1, 2: 4 2 1], [1: 4 1], [2: 4]),
+            ([1: 2 1, 2: 2 1], [1: 2 1], [2: 2]))
     };
     ($entry:ident, $single:ty, $double:ty, 16) => {
-        floats!(@ $entry, $single, $double, 0.5, [1: 6 4 3 2 1, 2: 6 5 4 3 2 1, 3: 4 3 2 1], [1: 4 2 1, 2: 4 2 1, 3: 4 3 2 1],
-            [2: 6, 2: 4, 3: 4], [1: 3 2 1, 2: 3 2 1, 3: 2 1], [1: 2 1, 2: 2 1], [2: 3, 3: 2])
+        floats!(@ $entry, $single, $double, 0.5,
+            ([1: 6 4 3 2 1, 2: 6 5 4 3 2 1, 3: 4 3 2 1], [1: 4 2 1, 2: 4 2 1, 3: 4 3 2 1],
+                [1: 6 4 2 1, 2: 4 2 1, 3: 4 3 2 1], [2: 6, 2: 4, 3: 4]),
+            ([1: 3 2 1, 2: 3 2 1, 3: 2 1], [1: 2 1, 2: 2 1], [1: 4 2 1, 2: 2 1], [2: 3, 3: 2]))
     };
     ($entry:ident, $single:ty, $double:ty, 32) => {
-        floats!(@ $entry, $single, $double, 0.5, [1: 6 4 3 2 1, 2: 6 4 3 2 1, 3: 6 4 3 2 1, 4: 6 4 3 2 1],
-            [1: 4 2 1, 2: 4 2 1, 3: 4 3 2 1, 4: 4 2 1], [2: 6, 3: 6, 4: 6],
-            [1: 3 2 1, 2: 3 2 1, 3: 3 2 1, 4: 3 2 1], [1: 2 1, 2: 2 1], [3: 3, 4: 3])
+        floats!(@ $entry, $single, $double, 0.5,
+            ([1: 6 4 3 2 1, 2: 6 4 3 2 1, 3: 6 4 3 2 1, 4: 6 4 3 2 1], [1: 4 2 1, 2: 4 2 1, 3: 4 3 2 1, 4: 4 2 1],
+                [1: 6 4 2 1, 2: 6 4 2 1, 3: 4 3 2 1, 4: 4 2 1], [2: 6, 3: 6, 4: 6]),
+            ([1: 4 3 2 1, 2: 3 2 1, 3: 3 2 1, 4: 3 2 1], [1: 2 1, 2: 2 1], [1: 6 4 2 1, 2: 4 2 1, 3: 4 2 1],
+                [3: 3, 4: 3]))
     };
-    (@ $entry:ident, $single:ty, $double:ty, $cycles:literal, $real:tt, $real_other:tt, $real_even:tt,
-        $complex:tt, $complex_other:tt, $complex_even:tt) => {
+    (@ $entry:ident, $single:ty, $double:ty, $cycles:literal, ($($real:tt),*), ($($complex:tt),*)) => {
         [
-            set!($entry, $single, 1, $cycles, $real, $real_other, $real_even),
-            set!($entry, $double, 1, $cycles, $real, $real_other, $real_even),
-            set!($entry, $single, 2, $cycles, $complex, $complex_other, $complex_even),
-            set!($entry, $double, 2, $cycles, $complex, $complex_other, $complex_even),
+            set!($entry, $single, 1, $cycles, $($real),*),
+            set!($entry, $double, 1, $cycles, $($real),*),
+            set!($entry, $single, 2, $cycles, $($complex),*),
+            set!($entry, $double, 2, $cycles, $($complex),*),
         ]
     };
 }
@@ -111,6 +118,7 @@ mod wide {
 
     pub static AVX2: [KernelSet; 4] = floats!(avx2, __m256, __m256d, 16);
     pub static QUADS: KernelSet = set!(avx2, __m128, 1, 0.5, [1: 6 4 3 2 1, 2: 4 2 1, 3: 4 2 1], [1: 4 1], []);
+    pub static COMPLEX_PAIRS: KernelSet = set!(avx2, __m128, 2, 0.5, [1: 3 2 1, 2: 3 2 1], [1: 2 1], []);
     pub static AVX2_INTEGERS: [KernelSet; 2] = integers!(avx2, Portable<u32, 8>, Portable<u64, 4>);
     pub static AVX512: [KernelSet; 4] = floats!(avx512, __m512, __m512d, 32);
 }
@@ -131,7 +139,11 @@ pub(super) fn sets(isa: Isa, work: DType) -> SmallVec<[&'static KernelSet; 4]> {
     }
     let at = 2 * usize::from(work.is_complex()) + usize::from(work.real() == DType::F64);
     #[cfg(target_arch = "x86_64")]
-    let narrow = if work == DType::F32 { &wide::QUADS } else { &PORTABLE[at] };
+    let narrow = match work {
+        DType::F32 => &wide::QUADS,
+        DType::C64 => &wide::COMPLEX_PAIRS,
+        _ => &PORTABLE[at],
+    };
     let mut sets: SmallVec<_> = match isa {
         Isa::Portable => smallvec![&PORTABLE[at]],
         #[cfg(target_arch = "x86_64")]

@@ -1,7 +1,7 @@
 //! Completes a plan with its tiles, panels and buffers, and models its time.
 
 use super::blocking::panel_bytes;
-use super::catalogue::{KernelSet, cover};
+use super::catalogue::cover;
 use super::microkernel::{CHAINED_SUMS, UNROLLED, VectorAxis};
 use super::plan::{A, B, BATCH, C, COLUMNS, Kernels, MOST_ACROSS, Plan, ROWS, TERMS, accesses, lane_bundle};
 use crate::backend::cpu::cache::{LINE, l1_block_bytes};
@@ -9,6 +9,7 @@ use crate::backend::cpu::copy::TRANSPOSED_BYTE_CYCLES;
 use crate::backend::cpu::cost::{Cost, MEMORY_BYTES_A_CYCLE, SplitK, overlapped, traffic};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::pack::{epilogue_cycles, prologue_cycles, spare_buffers, widest};
+use crate::backend::cpu::tape::same_bits;
 use crate::backend::cpu::tiling::{BlockShape, run_length, volume};
 use crate::backend::cpu::{cascade, streaming};
 use crate::program::Step;
@@ -42,6 +43,10 @@ const EVICTING_SLOWDOWN: f64 = 1.4;
 /// A store of so many bytes that straddles two lines costs one more cycle. That grows with the cube of the width.
 const STRADDLING_BYTES: f64 = 32.0;
 
+/// The ragged end of a run of terms costs as much as so many more vectors: it is masked, and makes loads straddle lines.
+const TAIL_VECTORS: f64 = 1.5;
+/// The cycles to convert an element to a dtype that only the kernel has, which is not done in vectors.
+const WIDENING_CYCLES: f64 = 0.8;
 /// The fewest terms that are worth interleaving in chains.
 pub(super) const CHAINED_TERMS: usize = 4 * UNROLLED;
 
@@ -51,14 +56,16 @@ fn parts(work: DType) -> f64 {
 }
 
 /// The cycles for each of a tile's `terms`. A term waits for the multipliers, the loads, or the sums of the term before.
-fn term_cycles(set: &KernelSet, work: DType, [rows, columns]: [f64; 2], terms: usize, chained: bool) -> f64 {
+fn term_cycles((set, along, work): Kernels, [rows, columns]: [f64; 2], terms: usize, chained: bool) -> f64 {
     let (latency, offsets) = match terms {
         _ if chained => (LATENCY_CYCLES / UNROLLED as f64, 0.0),
         ..=OVERLAPPED_TERMS => (LATENCY_CYCLES / 2.0, OFFSET_LOADS),
         _ => (LATENCY_CYCLES, OFFSET_LOADS),
     };
     let loads = rows * parts(work) + columns + offsets;
-    (rows * columns * parts(work) * set.cycles).max(loads * LOAD_CYCLES).max(latency)
+    // Vectors of complex numbers are taken apart by shuffles, which compete with the multipliers.
+    let shuffles = if along == VectorAxis::Terms && work.is_complex() { 2.0 * columns } else { 0.0 };
+    ((rows * columns * parts(work) + shuffles) * set.cycles).max(loads * LOAD_CYCLES).max(latency)
 }
 
 /// The cycles to store one of a tile's sums, whose lanes are added up first if they are terms.
@@ -89,7 +96,7 @@ impl Outline {
         let tile = [lengths[ROWS].min(stacks[0][0].0 as f64), lengths[COLUMNS].ceil().min(stacks.len() as f64)];
         let chained = tile[0] * tile[1] * parts(work) <= CHAINED_SUMS as f64;
         let (term, sums) =
-            (term_cycles(set, work, tile, 0, chained), lengths[BATCH] * lengths[ROWS] * lengths[COLUMNS]);
+            (term_cycles((set, along, work), tile, 0, chained), lengths[BATCH] * lengths[ROWS] * lengths[COLUMNS]);
         let each = (lengths[TERMS] * term + tile[0] + tile[1] + TILE_CYCLES) / (tile[0] * tile[1]);
         let arithmetic = sums * (each + finish_cycles(along, work));
         let compute = MACRO_KERNEL_CYCLES + VISIT_CYCLES + arithmetic + transposed * TRANSPOSED_BYTE_CYCLES;
@@ -111,7 +118,7 @@ impl Plan {
     pub(super) fn tile_cycles(&self, rows: usize, columns: usize, terms: usize) -> f64 {
         let (r, c) = (rows as f64, columns as f64);
         let chained = r * c * parts(self.work) <= CHAINED_SUMS as f64 && terms >= CHAINED_TERMS && self.is_chained();
-        let term = term_cycles(self.set, self.work, [r, c], terms, chained);
+        let term = term_cycles((self.set, self.along, self.work), [r, c], terms, chained);
         terms as f64 * term + r * c * finish_cycles(self.along, self.work) + r + c + TILE_CYCLES
     }
 
@@ -145,6 +152,9 @@ impl Plan {
         let (each, width) = costs.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((0.0, 1));
         self.widest = width;
         let mut compute = each * full.iter().product::<f64>();
+        if self.along == VectorAxis::Terms && !run.is_multiple_of(self.lanes()) {
+            compute *= 1.0 + TAIL_VECTORS / run.div_ceil(self.lanes()) as f64;
+        }
         if !self.packed[C] && self.has_lanes(C) && !run.is_multiple_of(self.lanes()) {
             // Ragged runs make most stores straddle two lines, the more so the wider they are.
             let stores = (lengths[BATCH] * lengths[ROWS] * lengths[COLUMNS]) as f64 * full.iter().product::<f64>();
@@ -208,6 +218,7 @@ impl Plan {
                     C => epilogue_cycles(step),
                     _ => prologue_cycles(step, &step.inputs[self.inputs[tensor]]),
                 };
+                let passes = passes + if same_bits(step.compute, self.work) { 0.0 } else { WIDENING_CYCLES };
                 let moves = if sizes[tensor] > l1_block_bytes() / 2 { EVICTING_SLOWDOWN * moves } else { moves };
                 compute += blocks * (moves + PACK_CYCLES + passes * layouts[tensor].len as f64);
             }

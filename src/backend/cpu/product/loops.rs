@@ -144,6 +144,7 @@ impl LoopNest {
             let pays = |own: &Pattern| {
                 (!is_followed || plan.block_cycles > BUSY_LINE_CYCLES * own.len())
                     && (tensor != C || plan.staging_bytes == 0)
+                    && !macro_kernels[0].leads(tensor)
             };
             patterns.extend(Pattern::new(step, number, access, &shape).filter(pays));
             let addends = (2..).zip(&step.epilogue.inputs).filter(|it| tensor == C && it.1.access != step.output);

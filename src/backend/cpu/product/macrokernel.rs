@@ -1,12 +1,16 @@
 //! The macro-kernel: the tables of one block, and the calls of micro-kernels that cover it.
 
+use std::num::NonZeroUsize;
+
 use super::catalogue::cover;
 use super::cost::CHAINED_TERMS;
+use super::lookahead::{self, Turns};
 use super::microkernel::{self, Index, Operands, Region, Tables, UNROLLED, VectorAxis};
 use super::plan::{A, B, BATCH, C, COLUMNS, Plan, ROWS, TERMS, accesses, lane_bundle};
 use crate::backend::cpu::cache::{LINE, l1_block_bytes};
+use crate::backend::cpu::prefetch::is_far;
 use crate::backend::cpu::table::Pool;
-use crate::backend::cpu::tiling::BlockShape;
+use crate::backend::cpu::tiling::{BlockShape, volume};
 use crate::program::Step;
 use crate::types::DType;
 
@@ -14,6 +18,8 @@ use crate::types::DType;
 /// was measured to serve four streams of each input a quarter faster than one.
 const STREAMED_BYTES: usize = 16 << 10;
 const STREAMS: usize = 4;
+/// An even kernel asks for lines after about so many terms. Many requests at once would fill the core's queue and stall it.
+const SEGMENT_TERMS: usize = 32;
 
 /// The tables that the variants of a block share, and room to make the next ones in.
 #[derive(Default)]
@@ -40,6 +46,11 @@ impl MacroKernel {
             + tails.footprint()
             + size_of_val(&signs[..])
             + self.regions.capacity() * size_of::<Region>()
+    }
+
+    /// Whether the micro-kernels ask for the lines of `A`, or of `B`, themselves.
+    pub fn leads(&self, tensor: usize) -> bool {
+        self.tables.leads.get(tensor).is_some_and(|&lead| lead != 0)
     }
 
     #[inline]
@@ -85,7 +96,24 @@ fn interleaved(terms: &[Index], line: usize) -> Vec<Index> {
     (0..each).flat_map(|at| lines.clone().skip(at).step_by(each)).flatten().copied().collect()
 }
 
+/// The length of the runs into which `terms` fall, if in each they lie side by side in `A` and at one `pitch` in `B`.
+fn even_run(terms: &[Index], size: isize, pitch: isize) -> Option<usize> {
+    let follows = |pair: &[Index]| (pair[1].a - pair[0].a, pair[1].b - pair[0].b) == (size, pitch);
+    let run = 1 + terms.windows(2).take_while(|pair| follows(pair)).count();
+    let is_even = |own: &[Index]| own.len() == run && own.windows(2).all(follows);
+    (run >= 2 * UNROLLED && terms.chunks(run).all(is_even)).then_some(run)
+}
+
 impl Plan {
+    /// The terms between the prefetches of an even kernel. No segment spans two runs.
+    fn segment(&self, step: &Step, run: usize, terms: usize) -> usize {
+        let prefetches =
+            step.accesses().any(|access| is_far(step, access)) && !(self.shares && step.epilogue.is_identity());
+        let wanted = SEGMENT_TERMS;
+        let mut lengths = (wanted..2 * wanted).step_by(UNROLLED).filter(|length| prefetches && 2 * length <= run);
+        lengths.find(|&length| run == terms || run.is_multiple_of(length)).unwrap_or(run)
+    }
+
     /// Whether the kernel, and not the packing, conjugates an input.
     pub(super) fn kernel_conjugates(&self, step: &Step, tensor: usize) -> bool {
         let input = &step.inputs[self.inputs[tensor]];
@@ -102,23 +130,44 @@ impl Plan {
         let strides = |axis| [A, B, C].map(|tensor| stride(tensor, axis) * size as isize);
         let vectors = [self.run(step, shapes), self.lanes(), size];
         let units = |bundle: usize| if bundle == lane_bundle(self.along) { vectors } else { [1, 1, size] };
-        let [batch, rows, columns] = [BATCH, ROWS, COLUMNS].map(|bundle| {
+        let streams = [A, B].map(|tensor| self.streams(step, tensor));
+        let mut table = |bundle: usize, height: usize| {
             fill(&mut pools.made, &shapes[bundle], strides, units(bundle));
+            if height > 1 {
+                lookahead::deal(&mut pools.made, height);
+            }
             pools.indices.table(&pools.made)
-        });
+        };
+        let (batch, columns) = (table(BATCH, 1), table(COLUMNS, 1));
+        let width = self.widest.min(columns.len());
+        let stack = self.set.stacks[self.along as usize][width - 1];
+        let tallest = cover(volume(&shapes[ROWS]), stack.iter().copied()).first().map_or(1, |band| band.size);
+        let deals = streams[A] && self.along == VectorAxis::Terms;
+        let rows = table(ROWS, if deals { tallest } else { 1 });
         let terms = &mut pools.made;
         fill(terms, &shapes[TERMS], strides, units(TERMS));
         let is_dot = self.along == VectorAxis::Terms && rows.len() * columns.len() == 1;
         if is_dot && terms.len() * self.set.bytes >= STREAMED_BYTES {
             *terms = interleaved(terms, LINE / self.set.bytes);
         }
+        let leads = [(A, &rows, tallest), (B, &columns, width)].map(|(tensor, own, tile)| {
+            let turns = |table: &[Index], step: usize| -> Turns {
+                table.iter().step_by(step).map(|index| if tensor == A { index.a } else { index.b }).collect()
+            };
+            if !streams[tensor] {
+                return 0;
+            }
+            let loops = [turns(terms, 1), turns(own, tile), turns(&batch, 1), self.block_turns(step, tensor)];
+            lookahead::distance(tile * if self.has_lanes(tensor) { self.set.bytes } else { size }, &loops)
+        });
         let mut select = |tail: bool| {
             let chosen = terms.iter().filter(|term| (term.repeated > 0) == tail);
             pools.made_terms.clear();
             pools.made_terms.extend(chosen.map(|term| [term.a, term.b]));
             pools.terms.table(&pools.made_terms)
         };
-        let conjugated = [A, B].map(|tensor| self.kernel_conjugates(step, tensor));
+        let parted_first = if self.along == VectorAxis::Terms { [B, A] } else { [A, B] };
+        let conjugated = parted_first.map(|tensor| self.kernel_conjugates(step, tensor));
         let signs = match self.work {
             DType::C64 => microkernel::signs::<f32>(conjugated),
             DType::C128 => microkernel::signs::<f64>(conjugated),
@@ -128,10 +177,9 @@ impl Plan {
         // Where `B`'s block is too large for the L1 cache, all rows use one micro-panel of it before the next is read.
         let by_strip = terms.len() * columns.len() * self.set.bytes > l1_block_bytes() && batch.len() == 1;
         let pitch = terms.get(1).map_or(0, |term| term.b);
-        let is_even = self.along == VectorAxis::Columns
-            && terms.len() >= 2 * UNROLLED
-            && (0..).zip(terms.iter()).all(|(at, term)| (term.a, term.b) == (at * size as isize, at * pitch));
-        let tallest = self.set.stacks[self.along as usize][self.widest.min(columns.len()) - 1][0].0;
+        let is_even = self.along == VectorAxis::Columns && leads == [0; 2];
+        let run = is_even.then(|| even_run(terms, size as isize, pitch)).flatten();
+        let segment = run.map(|run| self.segment(step, run, terms.len()));
         // The block of `B` that comes next lies behind this one. Each tile asks for its share of it.
         let (mut stream, tiles) = (self.pitches[B], rows.len().div_ceil(tallest) * columns.len().div_ceil(self.widest));
         let stream_step =
@@ -146,12 +194,14 @@ impl Plan {
                     let side_by_side = |tile: &[Index]| {
                         tile[..tile.len() - 1].windows(2).all(|pair| pair[1].b - pair[0].b == self.set.bytes as isize)
                     };
-                    let is_even = is_even && columns[left..left + width].chunks(across.size).all(side_by_side);
+                    let is_even =
+                        segment.is_some() && columns[left..left + width].chunks(across.size).all(side_by_side);
                     let even = self.set.even.iter().find(|even| is_even && even.0 == [down.size, across.size]);
                     regions.push(Region {
                         kernel: even.map_or(down.with, |even| even.1),
                         stream: if self.shares { stream } else { 0 },
-                        cycles: self.tile_cycles(down.size, across.size, terms.len()) as usize,
+                        cycles: self.tile_cycles(down.size, across.size, terms.len()) as usize
+                            / even.and(segment).map_or(1, |length| terms.len().div_ceil(length)),
                         rows: top..bottom,
                         columns: left..left + width,
                     });
@@ -176,6 +226,8 @@ impl Plan {
             signs,
             pitch,
             stream_step,
+            segment: segment.and_then(NonZeroUsize::new),
+            leads,
         };
         MacroKernel { tables, regions }
     }

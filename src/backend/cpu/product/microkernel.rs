@@ -2,6 +2,8 @@
 //!
 //! Every index goes through a table of offsets, so one kernel serves tensors where they lie and packed copies alike.
 
+use std::num::NonZeroUsize;
+
 use super::vector::Vector;
 use crate::backend::cpu::cache::LINE;
 use crate::backend::cpu::number::{Number, Stored, Wide};
@@ -41,13 +43,18 @@ pub(super) struct Tables {
     pub tails: Table<[isize; 2]>,
     pub repeated: usize,
     /// For complex numbers, two vectors of ±1: the factors of the products with the real parts of `a`, and of the
-    /// swapped products with its imaginary parts. They also conjugate either operand.
+    /// swapped products with its imaginary parts. They also conjugate either operand. Along the terms, `a` and `b`
+    /// change places.
     pub signs: Vec<u64>,
     /// For even kernels: the bytes from one term of `b` to the next.
     pub pitch: isize,
     /// For even kernels: how far the request for the next block of `b` moves every [`UNROLLED`] terms. Unless it is 0,
     /// each tile also asks for its own lines of `c`.
     pub stream_step: usize,
+    /// For even kernels: the terms in a segment, unless all are one. The terms of each are evenly spaced.
+    pub segment: Option<NonZeroUsize>,
+    /// For the other kernels: how many bytes past each load of `a` and of `b` they ask for a line, unless both are 0.
+    pub leads: [isize; 2],
     /// The bytes from one term to the next in `a` and in `b`, if tiles of at most [`CHAINED_SUMS`] should interleave
     /// their terms.
     pub chained: Option<[isize; 2]>,
@@ -67,7 +74,7 @@ pub(super) struct Operands<'a, 'b> {
 /// A part of a block that tiles of one size cover.
 pub(super) struct Region {
     pub kernel: MicroKernel,
-    /// For one tile.
+    /// For one tile, or in an even kernel for one segment of its terms.
     pub cycles: usize,
     /// The first byte of `b`'s next block that this region asks for.
     pub stream: usize,
@@ -119,7 +126,7 @@ macro_rules! unrolled {
 }
 
 /// Adds one term to a tile. A complex row takes two rows of sums: one for the real and one for the imaginary part of
-/// its element of `a`.
+/// its element of `a`. Along the terms it is `b` that is taken apart, as `a` is the larger and should be loaded once.
 #[inline(always)]
 unsafe fn add_term<V: Vector, const AXIS: u8, const PARTS: usize, const R: usize, const C: usize, const TAIL: bool>(
     sums: &mut [[[V; C]; PARTS]; R],
@@ -129,12 +136,13 @@ unsafe fn add_term<V: Vector, const AXIS: u8, const PARTS: usize, const R: usize
 ) {
     // SAFETY: the tables address the operands.
     unsafe {
-        let mut right = [V::zero(); C];
+        let mut right = [[V::zero(); C]; PARTS];
         unrolled!(j < C => {
-            right[j] = V::load(columns[j].wrapping_offset(b));
-            if TAIL {
-                right[j] = right[j].without_first(repeated);
-            }
+            let whole = V::load(columns[j].wrapping_offset(b));
+            let whole = if TAIL { whole.without_first(repeated) } else { whole };
+            unrolled!(part < PARTS => {
+                right[part][j] = if PARTS == 2 && AXIS == VectorAxis::Terms as u8 { whole.split_pairs()[part] } else { whole };
+            });
         });
         unrolled!(i < R => {
             let from = rows[i].wrapping_offset(a);
@@ -143,10 +151,10 @@ unsafe fn add_term<V: Vector, const AXIS: u8, const PARTS: usize, const R: usize
                     V::splat(from.cast::<V::Real>().wrapping_add(part).cast())
                 } else {
                     let whole = if TAIL { V::load(from).without_first(repeated) } else { V::load(from) };
-                    if PARTS == 2 { whole.split_pairs()[part] } else { whole }
+                    if PARTS == 2 && AXIS == VectorAxis::Batch as u8 { whole.split_pairs()[part] } else { whole }
                 };
                 unrolled!(j < C => {
-                    sums[i][part][j] = left.mul_add(right[j], sums[i][part][j]).settled();
+                    sums[i][part][j] = left.mul_add(right[part][j], sums[i][part][j]).settled();
                 });
                 end_row();
             });
@@ -154,19 +162,33 @@ unsafe fn add_term<V: Vector, const AXIS: u8, const PARTS: usize, const R: usize
     }
 }
 
-/// Adds all terms to a tile without reading their table: they lie side by side in `a` and at one pitch in `b`, where
-/// all vectors but the last follow each other.
+/// Asks for the lines that lie `leads` past those of a term. An element that is broadcast comes with its neighbours.
+#[inline(always)]
+fn ask_ahead<const AXIS: u8, const R: usize, const C: usize>(
+    (rows, columns): (&[*const u8; R], &[*const u8; C]),
+    [a, b]: [isize; 2],
+    leads: [isize; 2],
+) {
+    if AXIS != VectorAxis::Columns as u8 {
+        unrolled!(i < R => { prefetch::<true>(rows[i].wrapping_offset(a.wrapping_add(leads[0]))); });
+    }
+    unrolled!(j < C => { prefetch::<true>(columns[j].wrapping_offset(b.wrapping_add(leads[1]))); });
+}
+
+/// Adds a segment of terms to a tile, of which only the first is read from the table: they lie side by side in `a` and at
+/// one pitch in `b`, where all vectors but the last follow each other.
 #[inline(always)]
 unsafe fn add_even_terms<V: Vector, const PARTS: usize, const R: usize, const C: usize>(
     sums: &mut [[[V; C]; PARTS]; R],
     (rows, columns): (&[*const u8; R], &[*const u8; C]),
-    tables: &Tables,
+    (tables, segment): (&Tables, &[[isize; 2]]),
     stream: &mut *const u8,
 ) {
     const AXIS: u8 = VectorAxis::Columns as u8;
     let (size, pitch, step) = ((PARTS * size_of::<V::Real>()) as isize, tables.pitch, tables.stream_step);
-    let (mut a, end) = (0, tables.terms.len() as isize * size);
-    let (mut b, last) = (columns[0], columns[C - 1].addr().wrapping_sub(columns[0].addr()));
+    let Some(&[mut a, first]) = segment.first() else { return };
+    let end = a + segment.len() as isize * size;
+    let (mut b, last) = (columns[0].wrapping_offset(first), columns[C - 1].addr().wrapping_sub(columns[0].addr()));
     macro_rules! add {
         ($a:expr) => {
             let mut columns = [b.wrapping_add(last); C];
@@ -197,7 +219,7 @@ unsafe fn add_even_terms<V: Vector, const PARTS: usize, const R: usize, const C:
 unsafe fn add_chained_terms<V: Vector, const AXIS: u8, const PARTS: usize, const R: usize, const C: usize>(
     sums: &mut [[[V; C]; PARTS]; R],
     origins: (&[*const u8; R], &[*const u8; C]),
-    [a, b]: [isize; 2],
+    ([a, b], leads): ([isize; 2], [isize; 2]),
     count: usize,
 ) {
     let (mut chains, whole) = ([*sums; UNROLLED], count / UNROLLED * UNROLLED);
@@ -205,7 +227,16 @@ unsafe fn add_chained_terms<V: Vector, const AXIS: u8, const PARTS: usize, const
     // SAFETY: these are the offsets that the table of terms holds.
     unsafe {
         for first in (0..whole).step_by(UNROLLED) {
-            unrolled!(at < UNROLLED => { add_term::<V, AXIS, PARTS, R, C, false>(&mut chains[at], origins, term(first + at), 0); });
+            if AXIS == VectorAxis::Columns as u8 {
+                prefetch::<true>(origins.0[0].wrapping_offset(term(first)[0].wrapping_add(leads[0])));
+            }
+            unrolled!(at < UNROLLED => {
+                // Vectors that are narrower than a line take turns at asking.
+                if leads != [0; 2] && (at * size_of::<V>()).is_multiple_of(LINE) {
+                    ask_ahead::<AXIS, R, C>(origins, term(first + at), leads);
+                }
+                add_term::<V, AXIS, PARTS, R, C, false>(&mut chains[at], origins, term(first + at), 0);
+            });
         }
         for at in whole..count {
             add_term::<V, AXIS, PARTS, R, C, false>(&mut chains[0], origins, term(at), 0);
@@ -255,7 +286,8 @@ pub(super) unsafe fn multiply<
         let all_rows = tables.rows.get_unchecked(region.rows.clone()).as_chunks::<R>().0;
         let all_columns = tables.columns.get_unchecked(region.columns.clone()).as_chunks::<C>().0;
         let (terms, tails, signs) = (&tables.terms[..], &tables.tails[..], tables.signs.as_ptr().cast::<u8>());
-        let (repeated, quota) = (tables.repeated, prefetcher.quota(region.cycles));
+        let (repeated, quota, leads) = (tables.repeated, prefetcher.quota(region.cycles), tables.leads);
+        let (segment, is_led) = (tables.segment.map_or(usize::MAX, NonZeroUsize::get), leads != [0; 2]);
         std::hint::assert_unchecked(!terms.is_empty() && !all_rows.is_empty() && !all_columns.is_empty());
         let mut stream = b.wrapping_add(region.stream);
         for entry in &*tables.batch {
@@ -266,7 +298,9 @@ pub(super) unsafe fn multiply<
                 for columns in all_columns {
                     let mut right = [b; C];
                     unrolled!(j < C => { right[j] = b.wrapping_offset(columns[j].b); });
-                    prefetcher.issue(quota);
+                    if !EVEN {
+                        prefetcher.issue(quota);
+                    }
                     let mut sums = [[[V::zero(); C]; PARTS]; R];
                     if EVEN {
                         if tables.stream_step > 0 {
@@ -280,11 +314,25 @@ pub(super) unsafe fn multiply<
                                 prefetch::<true>(row.wrapping_offset(columns[C - 1].c).wrapping_add(size_of::<V>() - 1));
                             });
                         }
-                        add_even_terms(&mut sums, (&left, &right), tables, &mut stream);
+                        for segment in terms.chunks(segment) {
+                            prefetcher.issue_inline(quota);
+                            add_even_terms(&mut sums, (&left, &right), (tables, segment), &mut stream);
+                        }
                     } else if const { R * C * PARTS <= CHAINED_SUMS && AXIS != VectorAxis::Batch as u8 }
                         && let Some(steps) = tables.chained
                     {
-                        add_chained_terms::<V, AXIS, PARTS, R, C>(&mut sums, (&left, &right), steps, terms.len());
+                        add_chained_terms::<V, AXIS, PARTS, R, C>(
+                            &mut sums,
+                            (&left, &right),
+                            (steps, leads),
+                            terms.len(),
+                        );
+                    } else if is_led {
+                        // A test within one loop would cost the largest tiles some of their registers.
+                        for &term in terms {
+                            ask_ahead::<AXIS, R, C>((&left, &right), term, leads);
+                            add_term::<V, AXIS, PARTS, R, C, false>(&mut sums, (&left, &right), term, 0);
+                        }
                     } else {
                         for &term in terms {
                             add_term::<V, AXIS, PARTS, R, C, false>(&mut sums, (&left, &right), term, 0);
@@ -292,6 +340,9 @@ pub(super) unsafe fn multiply<
                     }
                     if AXIS == VectorAxis::Terms as u8 {
                         for &term in tails {
+                            if is_led {
+                                ask_ahead::<AXIS, R, C>((&left, &right), term, leads);
+                            }
                             add_term::<V, AXIS, PARTS, R, C, true>(&mut sums, (&left, &right), term, repeated);
                         }
                     }
@@ -324,13 +375,26 @@ unsafe fn store<V: Vector, const AXIS: u8, const PARTS: usize, const R: usize, c
     unsafe {
         let columns = *columns;
         if AXIS == VectorAxis::Terms as u8 {
+            let mut totals = [[V::zero().sum_pairs(); C]; R];
+            let (vectors, flat) = (tile.as_flattened(), totals.as_flattened_mut());
+            unrolled!(group < (R * C).div_ceil(4) => {
+                let first = 4 * group;
+                if first + 2 < R * C {
+                    let four = [vectors[first], vectors[first + 1], vectors[first + 2], vectors[(first + 3).min(R * C - 1)]];
+                    let sums = if PARTS == 2 { V::sum_four::<true>(four) } else { V::sum_four::<false>(four) };
+                    unrolled!(at < 4 => { flat[(first + at).min(R * C - 1)] = sums[at]; });
+                } else {
+                    unrolled!(at < 2 => {
+                        let own = (first + at).min(R * C - 1);
+                        flat[own] = if PARTS == 2 { vectors[own].sum::<true>() } else { vectors[own].sum::<false>() };
+                    });
+                }
+            });
             unrolled!(i < R => {
                 unrolled!(j < C => {
                     let to = c.wrapping_offset(rows[i].c.wrapping_add(columns[j].c)).cast::<V::Real>();
-                    let pair = tile[i][j].sum_pairs();
                     unrolled!(part < PARTS => {
-                        let sum = if PARTS == 2 { pair[part] } else { pair[0].add(pair[1]) };
-                        let to = to.wrapping_add(part);
+                        let (sum, to) = (totals[i][j][part], to.wrapping_add(part));
                         *to = if accumulates { sum.add(*to) } else { sum };
                     });
                 });

@@ -3,16 +3,18 @@
 //! The axes fall into four bundles: batch, rows, columns and terms. Each is cut into blocks. For every block a tensor is
 //! either used where it lies or packed into the cache, and tables of offsets lead one micro-kernel through both.
 //!
-//! `search` tries a few plans, which `blocking` shapes and `cost` completes. `loops` and `shared` walk the blocks, and
+//! `search` tries a few plans, which `blocking` and `packing` shape and `cost` completes. `loops` and `shared` walk the blocks, and
 //! `macrokernel` covers each with the tiles of `catalogue`.
 
 mod block_sparse;
 mod blocking;
 mod catalogue;
 mod cost;
+mod lookahead;
 mod loops;
 mod macrokernel;
 mod microkernel;
+mod packing;
 mod plan;
 mod search;
 mod shared;

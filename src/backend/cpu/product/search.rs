@@ -113,7 +113,8 @@ impl PlanSpace<'_> {
                 continue;
             }
             // Any tensor that is contiguous along the bundle may set its order.
-            let holders = [C, B, A].into_iter().filter(|tensor| bundle == BATCH || OWNERS[bundle].contains(tensor));
+            let holders = if along == Terms { [A, B, C] } else { [C, B, A] };
+            let holders = holders.into_iter().filter(|tensor| bundle == BATCH || OWNERS[bundle].contains(tensor));
             let mut leaders: SmallVec<[(usize, BlockShape); 3]> = SmallVec::new();
             let whole = || lanes.cuts.iter().map(|cut| (cut.axis, cut.extent)).collect::<BlockShape>();
             for tensor in holders.clone().filter(|&tensor| nearest(lanes, tensors[tensor]) == 1) {

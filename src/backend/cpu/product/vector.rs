@@ -26,6 +26,22 @@ pub(super) trait Vector: Copy {
     /// The sum of all pairs.
     unsafe fn sum_pairs(self) -> [Self::Real; 2];
 
+    /// Of each of four vectors, the sum of all pairs; or without `PAIRS`, first the sum of all numbers. The additions are
+    /// those of [`Vector::sum_pairs`].
+    #[inline(always)]
+    unsafe fn sum_four<const PAIRS: bool>([a, b, c, d]: [Self; 4]) -> [[Self::Real; 2]; 4] {
+        // SAFETY: as the caller vouches.
+        unsafe { [a.sum::<PAIRS>(), b.sum::<PAIRS>(), c.sum::<PAIRS>(), d.sum::<PAIRS>()] }
+    }
+
+    /// As [`Vector::sum_four`], for one vector.
+    #[inline(always)]
+    unsafe fn sum<const PAIRS: bool>(self) -> [Self::Real; 2] {
+        // SAFETY: as the caller vouches.
+        let [even, odd] = unsafe { self.sum_pairs() };
+        [if PAIRS { even } else { even.add(odd) }, odd]
+    }
+
     /// Makes the compiler finish the value here. Else it starts on later rows first, and runs out of registers.
     #[inline(always)]
     unsafe fn settled(self) -> Self {
@@ -137,7 +153,7 @@ impl<T: Lane, const N: usize> Vector for Portable<T, N> {
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! vector {
     ($register:ty, $real:ty, |$x:ident, $y:ident, $z:ident| splat: $splat:ident, add: $add:ident, mul_add: $mul_add:expr,
-        and: $and:expr, swap: $swap:expr, split: $split:expr, sum: $sum:expr $(, settle: $settle:ident)?) => {
+        and: $and:expr, swap: $swap:expr, split: $split:expr, sum: $sum:expr $(, four: $four:expr)? $(, settle: $settle:ident)?) => {
         #[allow(unused_unsafe, reason = "which intrinsics are safe depends on the target's baseline")]
         impl Vector for $register {
             type Real = $real;
@@ -188,6 +204,22 @@ macro_rules! vector {
                 unsafe { $sum }
             }
             $(
+                #[inline(always)]
+                unsafe fn sum_four<const PAIRS: bool>($x: [Self; 4]) -> [[$real; 2]; 4] {
+                    // SAFETY: the caller has the instruction set.
+                    let sums = unsafe {
+                        let pairs: Self = $four;
+                        if PAIRS { pairs } else { pairs.add(pairs.swap_pairs()) }
+                    };
+                    // Each quarter of the register starts with one vector's pair.
+                    let [a, b, c, d]: [[$real; 16 / size_of::<$real>()]; 4] =
+                        // SAFETY: both are 64 bytes of plain numbers.
+                        unsafe { std::mem::transmute(sums) };
+                    [[a[0], a[1]], [b[0], b[1]], [c[0], c[1]], [d[0], d[1]]]
+                }
+            )?
+
+            $(
                 #[cfg(not(miri))]
                 #[inline(always)]
                 unsafe fn settled(self) -> Self {
@@ -211,6 +243,16 @@ mod x86 {
     use std::arch::x86_64::*;
 
     use super::Vector;
+
+    /// A register whose quarters are the sums of the quarters of four others. Folding two at once halves the shuffles.
+    macro_rules! quarters {
+        ($four:expr, $shuffle:ident) => {{
+            let [a, b, c, d] = $four;
+            let first = $shuffle::<0x44>(a, b).add($shuffle::<0xEE>(a, b));
+            let second = $shuffle::<0x44>(c, d).add($shuffle::<0xEE>(c, d));
+            $shuffle::<0x88>(first, second).add($shuffle::<0xDD>(first, second))
+        }};
+    }
 
     vector!(__m128, f32, |x, y, z| splat: _mm_set1_ps, add: _mm_add_ps,
     mul_add: _mm_fmadd_ps(x, y, z),
@@ -239,18 +281,23 @@ mod x86 {
         settle: ymm_reg);
 
     vector!(__m512, f32, |x, y, z| splat: _mm512_set1_ps, add: _mm512_add_ps,
-        mul_add: _mm512_fmadd_ps(x, y, z),
-        and: _mm512_and_ps(x, y),
-        swap: _mm512_permute_ps::<0xB1>(x),
-        split: [_mm512_moveldup_ps(x), _mm512_movehdup_ps(x)],
-        sum: _mm256_add_ps(_mm512_castps512_ps256(x), _mm512_extractf32x8_ps::<1>(x)).sum_pairs());
+    mul_add: _mm512_fmadd_ps(x, y, z),
+    and: _mm512_and_ps(x, y),
+    swap: _mm512_permute_ps::<0xB1>(x),
+    split: [_mm512_moveldup_ps(x), _mm512_movehdup_ps(x)],
+    sum: _mm256_add_ps(_mm512_castps512_ps256(x), _mm512_extractf32x8_ps::<1>(x)).sum_pairs(),
+    four: {
+        let quarters = quarters!(x, _mm512_shuffle_f32x4);
+        quarters.add(_mm512_permute_ps::<0x4E>(quarters))
+    });
 
     vector!(__m512d, f64, |x, y, z| splat: _mm512_set1_pd, add: _mm512_add_pd,
         mul_add: _mm512_fmadd_pd(x, y, z),
         and: _mm512_and_pd(x, y),
         swap: _mm512_permute_pd::<0x55>(x),
         split: [_mm512_movedup_pd(x), _mm512_permute_pd::<0xFF>(x)],
-        sum: _mm256_add_pd(_mm512_castpd512_pd256(x), _mm512_extractf64x4_pd::<1>(x)).sum_pairs());
+        sum: _mm256_add_pd(_mm512_castpd512_pd256(x), _mm512_extractf64x4_pd::<1>(x)).sum_pairs(),
+        four: quarters!(x, _mm512_shuffle_f64x2));
 }
 
 #[cfg(target_arch = "aarch64")]

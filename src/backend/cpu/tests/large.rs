@@ -84,6 +84,18 @@ fn large_results_match_a_plain_loop() {
     }
 }
 
+/// Checks the plan that is chosen, and every other plan for a product, with each instruction set.
+fn every_way_matches_a_plain_loop(step: &Step) {
+    let ((arguments, want), group) = (expectation(&mut Rng::with_seed(0), step), Group::single(step.clone()));
+    for isa in Isa::available() {
+        assert!(normalised(step.output.dtype, run(&cpu(isa, 2), &group, &arguments)) == want, "{isa:?}: {step:?}");
+        product::all(isa, step, &mut |plan| {
+            let got = run_kernel(&*plan.compile(isa, step, 1), plan.cost, step, &arguments);
+            assert!(got == want, "{isa:?} by {:?}: {step:?}", plan.cost);
+        });
+    }
+}
+
 #[test]
 fn lopsided_steps_match_a_plain_loop() {
     let mut row_maxima = product(DType::F32, &[50, 77], 1, &[&[77, 1], &[1, 0]]);
@@ -101,14 +113,44 @@ fn lopsided_steps_match_a_plain_loop() {
         product(DType::F64, &[300, 19], 1, &[&[19, 1], &[1, 0]]),
         repeated_rows,
         row_maxima,
+        product(DType::Bool, &[300, 13], 1, &[&[13, 1], &[1, 0]]),
+        product(DType::Bool, &[9, 251], 1, &[&[251, 1], &[0, 1], &[1, 0]]),
     ] {
-        let ((arguments, want), group) = (expectation(&mut Rng::with_seed(0), &step), Group::single(step.clone()));
-        for isa in Isa::available() {
-            assert!(normalised(step.output.dtype, run(&cpu(isa, 2), &group, &arguments)) == want, "{isa:?}: {step:?}");
-            product::all(isa, &step, &mut |plan| {
-                let got = run_kernel(&*plan.compile(isa, &step, 1), plan.cost, &step, &arguments);
-                assert!(got == want, "{isa:?} by {:?}: {step:?}", plan.cost);
-            });
-        }
+        every_way_matches_a_plain_loop(&step);
     }
+}
+
+#[test]
+fn inputs_that_are_read_once_match_a_plain_loop() {
+    let conjugated = |input: usize, mut step: Step| {
+        step.inputs[input].conjugate = true;
+        step
+    };
+    for step in [
+        // Long and short rows times a vector, in tiles of every height, and a vector times long and narrow rows.
+        conjugated(0, product(DType::C128, &[23, 2903], 1, &[&[2903, 1], &[0, 1], &[1, 0]])),
+        conjugated(1, product(DType::C64, &[7001, 3, 19], 2, &[&[19, 0, 1], &[0, 19, 1], &[1, 7001, 0]])),
+        product(DType::F64, &[1201, 111], 1, &[&[1, 1201], &[0, 1], &[1, 0]]),
+        product(DType::F64, &[4, 33_001], 1, &[&[1, 4], &[0, 1], &[1, 0]]),
+        // Runs of terms with other axes between them, and a few rows of a long batch.
+        product(DType::F64, &[67, 21, 5, 19], 1, &[&[95, 6365, 19, 1], &[0, 19, 399, 1], &[1, 0, 0, 0]]),
+        product(DType::F64, &[16_384, 9], 1, &[&[1, 16_384], &[1, 16_384], &[1, 0]]),
+    ] {
+        assert!(prefetch::is_far(&step, &step.inputs[0].access));
+        every_way_matches_a_plain_loop(&step);
+    }
+}
+
+#[test]
+fn terms_in_several_even_runs_match_a_plain_loop() {
+    // The first is so large that the kernels prefetch between segments. The second's windows overlap.
+    let far = product(DType::F64, &[499, 16, 269], 2, &[&[269, 0, 1], &[0, 1, 16], &[16, 1, 0]]);
+    assert!(prefetch::is_far(&far, &far.inputs[0].access));
+    every_way_matches_a_plain_loop(&far);
+    every_way_matches_a_plain_loop(&product(
+        DType::F32,
+        &[25, 64, 3, 22],
+        2,
+        &[&[11, 0, 400, 1], &[0, 1, 1408, 64], &[64, 1, 0, 0]],
+    ));
 }
