@@ -23,6 +23,10 @@ const COMPILE_SECONDS: f64 = 0.3;
 /// A group stays on generic kernels if they lose it less than this in a run, or less than this share of its time.
 const LEAST_LOSS_SECONDS: f64 = 1e-6;
 const LEAST_LOSS_SHARE: f64 = 0.05;
+/// The generic kernels' model knows little of layouts, and on an H200 they took up to four times its time. So a group that
+/// runs for this long counts as losing at least this share.
+const LONG_SECONDS: f64 = 20e-6;
+const DOUBTED_SHARE: f64 = 0.1;
 
 /// The bytes of workspace that generic kernels may take; `None` if `options` rule them out.
 pub(crate) fn room(program: &Program, options: CompileOptions) -> Option<usize> {
@@ -34,7 +38,8 @@ pub(crate) fn room(program: &Program, options: CompileOptions) -> Option<usize> 
 /// The seconds that a group loses in a run on generic kernels: 0 if specialising is not worth it, and `None` if it is
 /// worth waiting for.
 pub(crate) fn loss(generic: f64, specialized: f64) -> Option<f64> {
-    let loss = generic - specialized;
+    let doubt = if specialized >= LONG_SECONDS { DOUBTED_SHARE * specialized } else { 0.0 };
+    let loss = (generic - specialized).max(doubt.min(0.5 * COMPILE_SECONDS));
     (loss < COMPILE_SECONDS).then_some(if loss < LEAST_LOSS_SECONDS.max(LEAST_LOSS_SHARE * specialized) {
         0.0
     } else {
