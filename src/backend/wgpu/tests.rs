@@ -100,15 +100,40 @@ fn check_family(wgpu: &Wgpu, family: &str, dtype: DType, rng: &mut fastrand::Rng
     let mut candidates: Vec<_> =
         quotes.iter().flat_map(|quote| gpu::candidates(&group, &quote.schedule, &wgpu.0.limits, 300)).collect();
     candidates.retain(|candidate| candidate.family == family);
-    let recipe = rng.choice(candidates)?.recipe();
+    Some(check_recipe(wgpu, &group, rng.choice(candidates)?.recipe(), rng))
+}
+
+fn check_recipe(wgpu: &Wgpu, group: &Group, recipe: gpu::Recipe, rng: &mut fastrand::Rng) -> usize {
     let step = &group.steps[0];
     let accesses = [&step.inputs[0].access, &step.inputs[1].access, &step.output];
-    let tensors = accesses.map(|access| whole_numbers(dtype, step.elements(access), rng));
+    let tensors = accesses.map(|access| whole_numbers(access.dtype, step.elements(access), rng));
     let program = Program { groups: vec![group.clone()], ..Program::default() };
     // The pieces of a program number their arguments in the same order.
     let executable = executable::compile(&wgpu.0, &program, &|_| Some(recipe.clone())).unwrap();
     assert!(result(wgpu, &executable, &tensors) == on_cpu(&program, &tensors), "{step:?}");
-    Some(recipe.launches.len())
+    recipe.launches.len()
+}
+
+#[test]
+fn tiles_after_a_copy_agree_with_the_cpu_and_keep_to_their_workspace() {
+    let Some(wgpu) = adapter() else { return };
+    // On so slow a device, the copy is worth its launch for small products too.
+    let limits = gpu::Limits { flops_32: 1e9, launch_seconds: 1e-7, multiprocessors: 16, ..wgpu.0.limits.clone() };
+    let (rng, mut parts) = (&mut fastrand::Rng::with_seed(3), Vec::new());
+    while parts.len() < 12 {
+        let step = contraction([DType::F32, DType::C64, DType::I32][parts.len() % 3], rng);
+        let group = Group::single(step.clone());
+        for quote in gpu::quotes(&group, &limits).iter().filter(|_| step.outputs() * step.terms() < 1 << 21) {
+            let mut all = gpu::candidates_within(&group, &quote.schedule, &limits, 5, quote.estimate.workspace);
+            assert!(all.iter().all(|candidate| candidate.estimate().workspace <= quote.estimate.workspace));
+            all.retain(|candidate| candidate.workspace[1] > 0);
+            if let Some(candidate) = rng.choice(all) {
+                check_recipe(&wgpu, &group, candidate.recipe(), rng);
+                parts.push(quote.schedule.parts());
+            }
+        }
+    }
+    assert!(parts.contains(&1) && parts.iter().any(|&count| count > 1), "{parts:?}");
 }
 
 #[test]

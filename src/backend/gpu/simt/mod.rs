@@ -5,6 +5,7 @@
 //! and each thread keeps a small tile of results in registers. A long sum is split among blocks, whose parts a second
 //! pass merges in a fixed order. The cooperative-matrix family is the same, but multiplies by cooperative matrices.
 
+pub(super) mod copy;
 mod cost;
 mod decomposition;
 mod kernel;
@@ -13,8 +14,9 @@ mod problem;
 mod thread_map;
 
 use self::problem::Problem;
-use super::{Candidate, Limits, Matrices, Schedule, direct, parts};
-use crate::program::{Role, Step};
+use super::schedule::bytes;
+use super::{Candidate, Limits, Matrices, Schedule, direct, parts, second_region};
+use crate::program::{Group, Place, Role, Step};
 use crate::types::DType;
 
 pub(super) const FAMILY: &str = "simt";
@@ -125,4 +127,36 @@ pub(super) fn candidates<'a>(
         }
     };
     cost::best(&problem, by_matrices, limits, count).into_iter().map(candidate).collect()
+}
+
+/// The same after a copy of the smaller input, if `room` bytes of workspace hold that beside the parts.
+pub(super) fn copying_candidates<'a>(
+    step: &'a Step,
+    schedule: &Schedule,
+    limits: &'a Limits,
+    count: usize,
+    room: usize,
+) -> Vec<Candidate<'a>> {
+    let is_tiled = |_: &usize| schedule.lanes == 1 && !schedule.is_cooperative;
+    let input = step.as_product().and_then(|_| copy::scattered_input(step, f64::INFINITY, limits)).filter(is_tiled);
+    let Some(input) = input else { return Vec::new() };
+    let workspace = [parts::bytes(step, schedule.parts()), bytes(step, &step.inputs[input].access)];
+    if second_region(workspace).saturating_add(workspace[1]) > room {
+        return Vec::new();
+    }
+    let (copy, product) = copy::copied(step, input, schedule, Place::Workspace(second_region(workspace)));
+    let (sequential, copy) = (Schedule::sequential(&copy), Group::single(copy));
+    let Some(first) = super::candidates(&copy, &sequential, limits, 1).into_iter().next() else { return Vec::new() };
+    let (copying, copies) = (first.seconds, (first.build)());
+    let shapes = Problem::new(&product, schedule).map(|problem| cost::best(&problem, false, limits, count));
+    let candidate = |(seconds, shape): (f64, TileShape)| {
+        let (product, schedule, copies) = (product.clone(), schedule.clone(), copies.clone());
+        let build = move || {
+            let Some(problem) = Problem::new(&product, &schedule) else { unreachable!("it has been priced") };
+            let build = |step: &Step| kernel::build(&Problem { step, ..problem }, &shape, limits);
+            [copies, direct::in_parts(&product, shape.parts, limits, build)].concat()
+        };
+        Candidate { family: FAMILY, seconds: seconds + copying, workspace, build: Box::new(build) }
+    };
+    shapes.into_iter().flatten().map(candidate).collect()
 }
