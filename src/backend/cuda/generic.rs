@@ -107,11 +107,11 @@ impl Model {
             // Integers give the same sum in any order.
             Engine::Tensor { .. } if group.steps[0].compute.is_integer() => recorder.copy(&group.steps[0])?,
             Engine::Tensor { math: Math::Bytes, .. } => return None,
-            Engine::Tensor { copies, .. } | Engine::Library { copies, .. } => {
+            Engine::Tensor { copies, .. } | Engine::Patch { copies, .. } | Engine::Library { copies, .. } => {
                 let packed = pack::pack(&group.steps[0], *copies)?;
                 recorder.calls.start = packed.bytes;
                 packed.before.iter().try_for_each(|copy| recorder.copy(copy))?;
-                if let Engine::Tensor { math, schedule, .. } = &quote.engine {
+                if let Engine::Tensor { math, schedule, .. } | Engine::Patch { math, schedule, .. } = &quote.engine {
                     recorder.tensor(&packed.product, *math, schedule)?;
                 } else if let Engine::Library { workspace, .. } = quote.engine {
                     let gemm = Gemm {

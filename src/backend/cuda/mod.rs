@@ -28,6 +28,7 @@ mod pack;
 mod prebuilt;
 mod queue;
 mod quote;
+mod review;
 mod route;
 mod sweep;
 mod tensor_map;
@@ -94,6 +95,11 @@ impl Cuda {
         self.queue.owner.as_ref()
     }
 
+    /// cuBLASLt counts as present, since finding out means loading it. Where it is not, compiling takes the next quote.
+    fn allowance(&self) -> route::Allowance {
+        route::Allowance { workspace: self.capabilities.total_memory / WORKSPACE_SHARE, library: true }
+    }
+
     fn new(queue: Queue, stamp: &str) -> Cuda {
         let context = &queue.card.context;
         let (hardware, gibibytes) = (&context.hardware, context.total_memory as f64 / f64::from(1 << 30));
@@ -116,9 +122,11 @@ impl Cuda {
 
 impl CostModel for Cuda {
     fn estimate(&self, group: &Group) -> Option<Estimate> {
-        // cuBLASLt counts as present, since finding out means loading it. Where it is not, compiling takes the next quote.
-        let allowance = route::Allowance { workspace: self.capabilities.total_memory / WORKSPACE_SHARE, library: true };
-        self.queue.card.model.quote(group, allowance).map(|quote| quote.estimate)
+        self.queue.card.model.quote(group, self.allowance()).map(|quote| quote.estimate)
+    }
+
+    fn seconds(&self, group: &Group) -> f64 {
+        self.queue.card.model.rough_quote(group, self.allowance()).map_or(f64::INFINITY, |quote| quote.estimate.seconds)
     }
 
     fn stores_sweeps(&self) -> bool {

@@ -14,6 +14,7 @@ pub(crate) enum Code {
     Portable(Box<Kernel>),
     /// Any number of its blocks does all the work.
     Tile(Box<tile::Spec>),
+    Patch(Box<tile::patch::Signature>),
     Bf16x3,
     Sweep(Box<sweep::Source>),
     Generic(Box<Signature>),
@@ -26,6 +27,7 @@ impl Code {
         match self {
             Code::Portable(kernel) => kernel.name,
             Code::Tile(_) => tile::ENTRY,
+            Code::Patch(_) => tile::patch::ENTRY,
             Code::Bf16x3 => tile::bf16x3::ENTRY,
             Code::Sweep(_) => sweep::ENTRY,
             Code::Generic(signature) => signature.template().kernel.name,
@@ -38,6 +40,7 @@ impl Code {
         match self {
             Code::Portable(kernel) => print::cuda::source(kernel),
             Code::Tile(spec) => tile::source(spec),
+            Code::Patch(signature) => signature.source(),
             Code::Bf16x3 => tile::bf16x3::source(),
             Code::Sweep(source) => source.text(),
             Code::Generic(signature) => print::cuda::source(&signature.template().kernel),
@@ -50,6 +53,7 @@ impl Code {
         match self {
             Code::Portable(kernel) => kernel.threads,
             Code::Tile(spec) => spec.threads(),
+            Code::Patch(signature) => signature.threads,
             Code::Bf16x3 => tile::bf16x3::THREADS,
             Code::Sweep(source) => source.threads,
             Code::Generic(signature) => signature.template().kernel.threads,
@@ -62,6 +66,7 @@ impl Code {
         match self {
             Code::Portable(kernel) => print::cuda::shared_bytes(kernel),
             Code::Tile(spec) => spec.shared_bytes(),
+            Code::Patch(signature) => signature.shared_bytes,
             Code::Bf16x3 => 0,
             Code::Sweep(source) => source.shared_bytes,
             Code::Generic(signature) => print::cuda::shared_bytes(&signature.template().kernel),

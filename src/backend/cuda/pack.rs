@@ -4,7 +4,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::tile::{self, Math};
-use crate::backend::gpu;
+use crate::backend::gpu::{self, Limits};
 use crate::program::{ALIGNMENT, Access, Epilogue, Input, Place, Role, Step};
 use crate::types::{DType, Strides};
 
@@ -22,6 +22,13 @@ pub(crate) struct Packed {
     pub after: Option<Step>,
     /// The bytes of workspace, a multiple of 256.
     pub bytes: usize,
+}
+
+impl Packed {
+    /// The rough time of the copies.
+    pub fn copying_seconds(&self, limits: &Limits) -> f64 {
+        self.before.iter().chain(&self.after).map(|copy| gpu::quote::streaming_seconds(copy, limits)).sum()
+    }
 }
 
 fn access(step: &Step, tensor: usize) -> &Access {

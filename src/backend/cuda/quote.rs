@@ -13,7 +13,7 @@ use super::pack::{self, Packed};
 use super::sweep;
 use super::tile::bf16x3::Bf16x3;
 use super::tile::{self, Math};
-use crate::backend::gpu::quote::{CACHE_GAIN, Tiles, streaming_seconds};
+use crate::backend::gpu::quote::{CACHE_GAIN, Tiles};
 use crate::backend::gpu::schedule::{bytes, is_minor, leaders};
 use crate::backend::gpu::{self, Limits, Schedule, parts};
 use crate::program::{ALIGNMENT, Access, Estimate, Group, Role, Step};
@@ -34,7 +34,7 @@ const TMA_CACHE_GAIN: f64 = 2.0;
 const LIBRARY_INTENSITY: f64 = 2.0;
 
 /// Sums in f32 are split into parts of at most this many terms, which keeps long ones accurate.
-const LONGEST_SINGLE_SUM: usize = 1 << 16;
+pub(super) const LONGEST_SINGLE_SUM: usize = 1 << 16;
 
 /// Products with this many times more arithmetic than bytes may be made in bf16x3, and steps of this many launches' time may
 /// copy a minor input.
@@ -42,7 +42,7 @@ const BF16X3_INTENSITY: f64 = 8.0;
 const COPYING_LAUNCHES: f64 = 8.0;
 
 /// The share of each instruction's peak that the largest tiles reach: `wgmma`, 16-bit `mma`, bf16x3, TF32, and f64 on widened
-/// and on f64 factors.
+/// or complex factors and on f64 ones.
 const WGMMA_SHARE: f64 = 0.82;
 const MMA_SHARE: f64 = 0.8;
 const BF16X3_SHARE: f64 = 0.8;
@@ -62,10 +62,11 @@ const TILE_LAUNCHES: f64 = 1.1;
 const TRANSPOSING_FACTOR: f64 = 1.2;
 
 /// An input is copied for next to nothing if it is at most this share of the step's bytes.
-const MINOR_SHARE: f64 = 0.125;
+pub(super) const MINOR_SHARE: f64 = 0.125;
 
 /// The families, as a printed plan names them.
 pub(super) const TENSOR_FAMILY: &str = "tensor";
+pub(super) const PATCH_FAMILY: &str = "tc-patch";
 pub(super) const BF16X3_FAMILY: &str = "bf16x3";
 pub(super) const LIBRARY_FAMILY: &str = "library";
 
@@ -84,6 +85,12 @@ pub(crate) enum Engine {
         math: Math,
         schedule: Schedule,
     },
+    /// The patch kernel, with the schedule of the product after `copies`.
+    Patch {
+        copies: Copies,
+        math: Math,
+        schedule: Schedule,
+    },
     Library {
         copies: Copies,
         workspace: usize,
@@ -97,8 +104,10 @@ pub(crate) struct Quote {
     pub engine: Engine,
 }
 
+pub(super) type Quotes = SmallVec<[Quote; 8]>;
+
 /// The ways to sum `group` that are worth considering. Only if `library` is cuBLASLt among them.
-pub(super) fn quotes(group: &Group, library: bool, hardware: &Hardware, limits: &Limits) -> SmallVec<[Quote; 8]> {
+pub(super) fn quotes(group: &Group, library: bool, hardware: &Hardware, limits: &Limits) -> Quotes {
     let portable = gpu::quotes(group, limits).into_iter();
     let mut quotes: SmallVec<_> =
         portable.map(|quote| Quote { estimate: quote.estimate, engine: Engine::Portable(quote.schedule) }).collect();
@@ -122,6 +131,27 @@ pub(super) fn quotes(group: &Group, library: bool, hardware: &Hardware, limits: 
         quotes.extend(Pricer { step, hardware, limits }.through_lookups());
     }
     quotes
+}
+
+/// The best quote of the tile kernel after these copies, whether or not their tensors have flaws.
+pub(super) fn tiles_after(step: &Step, copies: Copies, hardware: &Hardware, limits: &Limits) -> Option<Quote> {
+    let (packed, mut quotes) = (pack::pack(step, copies)?, Quotes::new());
+    Pricer { step, hardware, limits }.add_tensor(
+        &packed,
+        [copies; 2],
+        tile::math(&packed.product, hardware)?,
+        &mut quotes,
+    );
+    let mut best = quotes.into_iter().min_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds))?;
+    best.estimate.seconds += packed.copying_seconds(limits);
+    Some(best)
+}
+
+/// The library's quotes for a matrix product, however they compare with the others.
+pub(super) fn libraries(step: &Step, hardware: &Hardware, limits: &Limits) -> impl Iterator<Item = Quote> + use<> {
+    let mut quotes = Quotes::new();
+    Pricer { step, hardware, limits }.add(true, &mut quotes);
+    quotes.into_iter().filter(|quote| matches!(quote.engine, Engine::Library { .. }))
 }
 
 /// What a tensor's layout costs a tile kernel.
@@ -235,7 +265,7 @@ struct Pricer<'a> {
 }
 
 impl Pricer<'_> {
-    fn add(&self, library: bool, quotes: &mut SmallVec<[Quote; 8]>) {
+    fn add(&self, library: bool, quotes: &mut Quotes) {
         let Pricer { step, hardware, .. } = *self;
         let tensors = [&step.inputs[0].access, &step.inputs[1].access, &step.output];
         let moving = tensors.map(|access| bytes(step, access) as f64 / hardware.bandwidth);
@@ -266,8 +296,7 @@ impl Pricer<'_> {
                 continue;
             }
             let Some(packed) = pack::pack(step, copies) else { continue };
-            let copying: f64 =
-                packed.before.iter().chain(&packed.after).map(|copy| streaming_seconds(copy, self.limits)).sum();
+            let copying = packed.copying_seconds(self.limits);
             let first = quotes.len();
             if library {
                 self.add_library(&packed, copies, quotes);
@@ -291,7 +320,7 @@ impl Pricer<'_> {
         Some(Quote { estimate: Estimate { family: TENSOR_FAMILY, seconds, workspace }, engine })
     }
 
-    fn add_library(&self, packed: &Packed, copies: Copies, quotes: &mut SmallVec<[Quote; 8]>) {
+    fn add_library(&self, packed: &Packed, copies: Copies, quotes: &mut Quotes) {
         let product = Some(&packed.product).filter(|product| gemm::suits(product, self.hardware));
         let Some(gemm) = product.and_then(|product| Gemm::new(product, self.hardware)) else { return };
         for workspace in [0].into_iter().chain((gemm.workspace > 0).then_some(gemm.workspace)) {
@@ -301,13 +330,7 @@ impl Pricer<'_> {
         }
     }
 
-    fn add_tensor(
-        &self,
-        packed: &Packed,
-        [copies, optional]: [Copies; 2],
-        math: Math,
-        quotes: &mut SmallVec<[Quote; 8]>,
-    ) {
+    fn add_tensor(&self, packed: &Packed, [copies, optional]: [Copies; 2], math: Math, quotes: &mut Quotes) {
         /// Room for optional copies is given up for a price this much higher.
         const WITHOUT_OPTIONAL_COPIES: f64 = 1.01;
         let product = &packed.product;
@@ -356,7 +379,7 @@ impl Pricer<'_> {
             Math::Half | Math::Warpgroup | Math::Bytes => (MMA_SHARE * hardware.mma_rate(), 128),
             Math::Bf16x3 => (BF16X3_SHARE * hardware.half_rate() / 6.0, 128),
             Math::Tf32 => (TF32_SHARE * hardware.mma_rate(), 128),
-            Math::Double if product.compute.real() == DType::F32 => (WIDENED_SHARE * hardware.double_rate(), 96),
+            Math::Double if product.compute != DType::F64 => (WIDENED_SHARE * hardware.double_rate(), 96),
             Math::Double => (DOUBLE_SHARE * hardware.double_rate(), 96),
         };
         let effects =

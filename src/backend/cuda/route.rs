@@ -4,11 +4,12 @@ use super::gemm::Gemm;
 use super::hardware::{Hardware, LAUNCH_SECONDS};
 use super::operation::{KernelLaunch, Operation};
 use super::pack::{self, Packed};
-use super::quote::{self, BF16X3_FAMILY, Copies, Engine, LIBRARY_FAMILY, Quote, TENSOR_FAMILY};
+use super::quote::{self, BF16X3_FAMILY, Copies, Engine, LIBRARY_FAMILY, PATCH_FAMILY, Quote, Quotes, TENSOR_FAMILY};
 use super::tile::bf16x3::{Bf16x3, Gate};
 use super::tile::{self, Math};
 use crate::backend::gpu::generic::number_places;
 use crate::backend::gpu::{self, Limits, Schedule};
+use crate::cache::Cache;
 use crate::program::{Estimate, Group, Place, Step};
 
 #[derive(Clone, Debug)]
@@ -33,10 +34,37 @@ pub(crate) struct Allowance {
     pub library: bool,
 }
 
+impl Allowance {
+    /// The quote with the lowest rank that it covers; failing that, the one with the least workspace.
+    fn cheapest(self, quotes: Quotes, rank: impl Fn(&Quote) -> f64) -> Option<Quote> {
+        let excess = |quote: &Quote| quote.estimate.workspace.saturating_sub(self.workspace);
+        quotes.into_iter().min_by(|x, y| excess(x).cmp(&excess(y)).then_with(|| rank(x).total_cmp(&rank(y))))
+    }
+}
+
+/// The reviews that are kept, so that compiling a plan does not repeat those of planning it.
+const KEPT_REVIEWS: usize = 256;
+
+/// A copy whose bytes take this long may run on the patch kernel.
+const LEAST_PATCHED_SECONDS: f64 = 4e-6;
+/// On an H200 portable kernels lost this many times as much to a plain copy as their models said.
+const PORTABLE_COPY_HOPE: f64 = 2.0;
+
 /// The cost model. It needs no card.
 pub(crate) struct Model {
     pub hardware: Hardware,
     pub limits: Limits,
+    reviews: Cache<(Group, bool), Quotes>,
+}
+
+/// A schedule for the product of `packed`. One along a single axis may be from other copies, which merged other kept
+/// axes.
+fn renumbered(schedule: &Schedule, packed: &Packed) -> Schedule {
+    let mut schedule = schedule.clone();
+    if let [only] = &mut schedule.spans[..] {
+        only.axis = packed.product.kept;
+    }
+    schedule
 }
 
 impl Model {
@@ -59,16 +87,35 @@ impl Model {
             caps_registers: true,
             patch_cost: 0.0,
         };
-        Model { hardware, limits }
+        Model { hardware, limits, reviews: Cache::new(KEPT_REVIEWS) }
     }
 
-    /// The quote with the lowest price that the allowance covers; failing that, the one with the least workspace. A plan
-    /// finds a quote again from that quote's own workspace.
+    /// The quotes of a group that deserves a review, after it. A profile's corrections are for rough prices, and not
+    /// for these.
+    pub fn reviewed(&self, group: &Group, library: bool) -> Option<Quotes> {
+        let (step, key) = (self.doubtful(group)?, (group.clone(), library));
+        self.reviews.get(&key).or_else(|| {
+            let first = self.rough_quote(group, Allowance { workspace: usize::MAX, library })?;
+            let quotes =
+                self.review(step, &first, quote::quotes(group, library, &self.hardware, &self.limits), library)?;
+            self.reviews.insert(key, quotes.clone(), 1);
+            Some(quotes)
+        })
+    }
+
+    /// The quote with the lowest price that the allowance covers; failing that, the one with the least workspace. A
+    /// plan finds a quote again from that quote's own workspace.
     pub fn quote(&self, group: &Group, allowance: Allowance) -> Option<Quote> {
-        let excess = |quote: &Quote| quote.estimate.workspace.saturating_sub(allowance.workspace);
-        let quotes = quote::quotes(group, allowance.library, &self.hardware, &self.limits).into_iter();
-        let rank = |quote: &Quote| super::correction::rank(group, &quote.estimate, &self.hardware);
-        quotes.min_by(|x, y| excess(x).cmp(&excess(y)).then_with(|| rank(x).total_cmp(&rank(y))))
+        match self.reviewed(group, allowance.library) {
+            Some(quotes) => allowance.cheapest(quotes, |quote| quote.estimate.seconds),
+            None => self.rough_quote(group, allowance),
+        }
+    }
+
+    /// The same with no review, which is quick enough to compare orders and layouts.
+    pub fn rough_quote(&self, group: &Group, allowance: Allowance) -> Option<Quote> {
+        let quotes = quote::quotes(group, allowance.library, &self.hardware, &self.limits);
+        allowance.cheapest(quotes, |quote| super::correction::rank(group, &quote.estimate, &self.hardware))
     }
 
     /// The best route for a quote.
@@ -76,17 +123,31 @@ impl Model {
         self.routes(group, quote, 1).into_iter().next()
     }
 
-    /// Routes that give the bits of `quote` within its workspace, the best first: up to `breadth` for each family or each
-    /// choice of copies.
+    /// Routes that give the bits of `quote` within its workspace, the best first: up to `breadth` for each family or
+    /// each choice of copies.
     pub fn routes(&self, group: &Group, quote: &Quote, breadth: usize) -> Vec<Route> {
+        let mut routes = self.own_routes(group, quote, breadth);
+        if let Engine::Tensor { copies, optional, math: Math::Half, schedule } = &quote.engine {
+            let masks = &[*copies, *optional][..1 + usize::from(copies != optional)];
+            let rival = routes.first().and_then(|best| self.rival(group, (masks, schedule), best));
+            routes.splice(..0, rival.filter(|route| route.estimate.workspace <= quote.estimate.workspace));
+        }
+        routes
+    }
+
+    /// Those of them that are in the quote's own family.
+    pub fn own_routes(&self, group: &Group, quote: &Quote, breadth: usize) -> Vec<Route> {
         let step = &group.steps[0];
         let mut routes: Vec<Route> = match &quote.engine {
-            Engine::Portable(schedule) => self.portable(group, schedule, breadth, |_| true),
+            Engine::Portable(schedule) => self.portable(group, (schedule, quote.estimate.workspace), breadth, |_| true),
             Engine::Sweep(plan) => {
                 let route = |launches| Route { estimate: quote.estimate, parts: vec![Part::Kernels(launches)] };
                 plan.launches().map(route).into_iter().collect()
             }
             &Engine::Library { copies, workspace } => self.library(step, copies, workspace).into_iter().collect(),
+            Engine::Patch { copies, schedule, .. } => {
+                self.patches(step, *copies, schedule, breadth).unwrap_or_default()
+            }
             Engine::Tensor { copies, optional, math, schedule } => {
                 let masks = (0..8).map(|mask| [mask & 1 != 0, mask & 2 != 0, mask & 4 != 0]);
                 let allowed = |other: &Copies| {
@@ -101,27 +162,46 @@ impl Model {
         routes
     }
 
-    /// The portable kernels for `group` whose families are `allowed`.
+    /// The portable kernels for `group` whose families are `allowed`, within `room` bytes of workspace. A copy may get
+    /// the patch kernel first.
     fn portable(
         &self,
         group: &Group,
-        schedule: &Schedule,
+        (schedule, room): (&Schedule, usize),
         breadth: usize,
         allowed: impl Fn(&str) -> bool,
     ) -> Vec<Route> {
         // The group's own tensors may lie in the workspace, so its kernels see them all as arguments.
-        let mut group = group.clone();
+        let (given, mut group) = (group, group.clone());
         let places = number_places(group.steps.iter_mut().flat_map(Step::accesses_mut));
         let place = |place: Place| if let Place::Argument(number) = place { places[number] } else { place };
         let launch = |launch: gpu::Launch| KernelLaunch::of_tree(launch, place);
-        let mut candidates = gpu::candidates(&group, schedule, &self.limits, breadth);
+        let mut candidates = gpu::candidates_within(&group, schedule, &self.limits, breadth, room);
         candidates.retain(|candidate| allowed(candidate.family));
         candidates.truncate(if breadth == 1 { 1 } else { usize::MAX });
         let route = |candidate: gpu::Candidate<'_>| Route {
             estimate: candidate.estimate(),
             parts: vec![Part::Kernels(candidate.recipe().launches.into_iter().map(launch).collect())],
         };
-        candidates.into_iter().map(route).collect()
+        let mut routes: Vec<Route> = candidates.into_iter().map(route).collect();
+        if let ([copy], Some(best)) = (&given.steps[..], routes.first()) {
+            routes.splice(..0, self.patched_copy(copy, best.estimate));
+        }
+        routes
+    }
+
+    /// A route for a large copy on the patch kernel, if that beats the `portable` one.
+    fn patched_copy(&self, step: &Step, portable: Estimate) -> Option<Route> {
+        let least = step.bytes() / self.hardware.bandwidth;
+        if step.inputs.len() != 1 || least < LEAST_PATCHED_SECONDS {
+            return None;
+        }
+        let (seconds, launch) =
+            tile::patch::launches(step, step, &Schedule::sequential(step), &self.hardware, 1).pop()?;
+        let loss = portable.seconds - least - self.limits.launch_seconds;
+        let estimate = Estimate { family: PATCH_FAMILY, seconds: seconds.min(portable.seconds), workspace: 0 };
+        (seconds - portable.seconds < (PORTABLE_COPY_HOPE - 1.0) * loss)
+            .then(|| Route { estimate, parts: vec![Part::Kernels(vec![launch])] })
     }
 
     pub fn library(&self, step: &Step, copies: Copies, workspace: usize) -> Option<Route> {
@@ -141,11 +221,7 @@ impl Model {
     ) -> Option<Vec<Route>> {
         let packed = pack::pack_for(step, copies, math)?;
         let own = if math == Math::Bytes { math } else { tile::math(&packed.product, &self.hardware)? };
-        let mut schedule = schedule.clone();
-        if let [only] = &mut schedule.spans[..] {
-            // Other copies may have merged other kept axes.
-            only.axis = packed.product.kept;
-        }
+        let schedule = renumbered(schedule, &packed);
         Some(if math == Math::Bf16x3 {
             let planes = Bf16x3::new(&packed.product, packed.bytes, &self.hardware)?;
             let choices = tile::search(&planes.product(&packed.product), (math, &schedule), &self.hardware, breadth);
@@ -155,6 +231,18 @@ impl Model {
                 (own == math).then(|| tile::search(&packed.product, (math, &schedule), &self.hardware, breadth))?;
             choices.into_iter().filter_map(|choice| self.tiled(&packed, choice)).collect()
         })
+    }
+
+    pub fn patches(&self, step: &Step, copies: Copies, schedule: &Schedule, breadth: usize) -> Option<Vec<Route>> {
+        let packed = pack::pack(step, copies)?;
+        let schedule = &renumbered(schedule, &packed);
+        let (stored, total, workspace) = pack::split(&packed.product, schedule.parts(), packed.bytes)?;
+        let route = |(seconds, launch)| {
+            let estimate = Estimate { family: PATCH_FAMILY, seconds, workspace };
+            self.around(&packed, estimate, [Part::Kernels(vec![launch])], total.clone())
+        };
+        let launches = tile::patch::launches(&packed.product, &stored, schedule, &self.hardware, breadth);
+        launches.into_iter().map(route).collect()
     }
 
     pub fn tiled(&self, packed: &Packed, choice: tile::Choice) -> Option<Route> {
@@ -180,7 +268,7 @@ impl Model {
     }
 
     /// The route that runs `core`, and then `total`, between the copies of `packed`.
-    fn around(
+    pub fn around(
         &self,
         packed: &Packed,
         mut estimate: Estimate,
@@ -191,8 +279,9 @@ impl Model {
         for step in packed.before.iter().cloned().chain(total).chain(packed.after.clone()) {
             let (schedule, is_merge) = (Schedule::of_merge(&step), step.kept < step.extents.len());
             // A merge stays with the reduce family, since the others would have a kernel for each number of parts.
-            let route =
-                self.portable(&Group::single(step), &schedule, 1, |family| !is_merge || family == "reduce").pop()?;
+            let routes =
+                self.portable(&Group::single(step), (&schedule, 0), 1, |family| !is_merge || family == "reduce");
+            let route = routes.into_iter().next()?;
             estimate.seconds += route.estimate.seconds;
             parts.extend(route.parts);
         }

@@ -155,7 +155,8 @@ fn all_routes(model: &Model, step: Step, breadth: usize) -> Vec<(Route, usize)> 
         assert!(!routes.is_empty(), "{group:?} has no route for {quote:?}");
         routes.into_iter().map(|route| (route, quote.estimate.workspace)).collect::<Vec<_>>()
     };
-    super::quote::quotes(&group, true, &model.hardware, &model.limits).iter().flat_map(routes).collect()
+    let rough = || super::quote::quotes(&group, true, &model.hardware, &model.limits);
+    model.reviewed(&group, true).unwrap_or_else(rough).iter().flat_map(routes).collect()
 }
 
 #[test]
@@ -242,7 +243,7 @@ fn the_model_picks_the_family_that_suits() {
     let shallow = [('a', 96), ('b', 84), ('c', 84), ('d', 84), ('e', 84), ('f', 96)];
     assert_eq!(best(&model, step("fbea,cedf->dcba", &shallow, BF16)).estimate.family, "library");
     let skinny = step("adb,cd->cba", &[('a', 400), ('b', 400), ('c', 24), ('d', 400)], F16);
-    assert!(matches!(best(&model, skinny).parts[..], [Part::Tile(..)]));
+    assert!(matches!(best(&model, skinny).parts[..], [Part::Tile(..) | Part::Kernels(_)]));
     // The library would not split this sum, and take twenty times as long.
     let odd = best(&model, step("ij,jk->ik", &[('i', 232), ('j', 7586), ('k', 228)], BF16));
     assert!(odd.estimate.family == "tensor", "{odd:?}");

@@ -18,10 +18,13 @@ const MOST_ROUTES: usize = 64;
 /// Groups faster than this are all launch, whichever kernel runs.
 const SHORTEST_SECONDS: f64 = 8e-6;
 
-/// The quotes within `workspace` bytes that are worth timing, with the model's choice first.
+/// The rough quotes within `workspace` bytes that are worth timing, with the model's choice first.
 pub(super) fn promising(model: &Model, group: &Group, Allowance { workspace, library }: Allowance) -> Vec<Quote> {
-    let mut quotes = quotes(group, library, &model.hardware, &model.limits).into_vec();
-    let rank = |quote: &Quote| correction::rank(group, &quote.estimate, &model.hardware);
+    let quotes = quotes(group, library, &model.hardware, &model.limits).into_vec();
+    shortlist(quotes, workspace, |quote| correction::rank(group, &quote.estimate, &model.hardware))
+}
+
+fn shortlist(mut quotes: Vec<Quote>, workspace: usize, rank: impl Fn(&Quote) -> f64) -> Vec<Quote> {
     quotes.retain(|quote| quote.estimate.workspace <= workspace);
     quotes.sort_by(|x, y| rank(x).total_cmp(&rank(y)));
     let best = quotes.first().map_or(0.0, |quote| quote.estimate.seconds);
@@ -32,7 +35,11 @@ pub(super) fn promising(model: &Model, group: &Group, Allowance { workspace, lib
 /// The routes of every promising quote, with the model's choice first. Unlike that, the others may round differently.
 fn contenders(card: &Card, group: &Group, workspace: usize) -> Vec<Route> {
     let model = &card.model;
-    let quotes = promising(model, group, Allowance { workspace, library: card.library().is_some() });
+    let allowance = Allowance { workspace, library: card.library().is_some() };
+    let quotes = model.reviewed(group, allowance.library).map_or_else(
+        || promising(model, group, allowance),
+        |quotes| shortlist(quotes.into_vec(), workspace, |quote| quote.estimate.seconds),
+    );
     // Each quote gets its turn before any gets a second one.
     let ranked = quotes
         .iter()

@@ -7,10 +7,10 @@ use super::Limits;
 use crate::program::Step;
 
 /// The threads whose accesses coalesce.
-pub(super) const WARP: usize = 32;
+pub(crate) const WARP: usize = 32;
 /// The bytes of a sector, which is the least that the caches move, and of a line.
-pub(super) const SECTOR: usize = 32;
-pub(super) const LINE: usize = 128;
+pub(crate) const SECTOR: usize = 32;
+pub(crate) const LINE: usize = 128;
 /// The registers of a multiprocessor.
 pub(crate) const REGISTERS: usize = 1 << 16;
 /// The instructions that a multiprocessor issues in a cycle, out of a peak of four.

@@ -64,11 +64,15 @@ impl Trial {
     fn routes(&self, model: &Model) -> Vec<(Way, Route)> {
         let (group, hardware) = (&self.program.groups[0], &model.hardware);
         let [quote] = &self.quotes[..] else {
-            let best =
-                |quote: &Quote| Some((Way::quote(group, &quote.estimate, hardware)?, model.route(group, quote)?));
+            let best = |quote: &Quote| {
+                Some((
+                    Way::quote(group, &quote.estimate, hardware)?,
+                    model.own_routes(group, quote, 1).into_iter().next()?,
+                ))
+            };
             return self.quotes.iter().filter_map(best).collect();
         };
-        let routes = model.routes(group, quote, RANKS[RANKS.len() - 1] + 1);
+        let routes = model.own_routes(group, quote, RANKS[RANKS.len() - 1] + 1);
         let slowest = MOST_SLOWDOWN * routes.first().map_or(0.0, |best| best.estimate.seconds);
         let ranked = RANKS.iter().filter_map(|&rank| routes.get(rank)).filter(|it| it.estimate.seconds <= slowest);
         ranked.filter_map(|route| Some((Way::tiling(route, hardware.clock)?, route.clone()))).collect()

@@ -39,7 +39,7 @@ fn kernels(arch: u32) -> Vec<Code> {
     const MATRICES: &str = "ij,jk->ik";
     /// Matrices with this side need indices of 64 bits.
     const WIDE: usize = 1 << 16;
-    let (Model { hardware, limits }, mut calls) = (Model::new(Hardware::example(arch)), Calls::default());
+    let (Model { hardware, limits, .. }, mut calls) = (Model::new(Hardware::example(arch)), Calls::default());
     let mut portable = |step: Step| calls.step(&step, &Schedule::sequential(&step), &limits).unwrap();
     let loops = |dtypes: &[DType], output| typed(&(vec!["ij"; dtypes.len() - 1].join(",") + output), 64, dtypes);
     let mut products = vec![Step { precision: Precision::Tf32, ..typed(MATRICES, 64, &[F32; 3]) }];

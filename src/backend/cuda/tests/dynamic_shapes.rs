@@ -37,6 +37,11 @@ impl CostModel for Counter {
     fn estimate(&self, group: &Group) -> Option<Estimate> {
         self.quote(group, MEMORY / 8).map(|quote| quote.estimate)
     }
+
+    fn seconds(&self, group: &Group) -> f64 {
+        let quote = self.model.rough_quote(group, Allowance { workspace: MEMORY / 8, library: true });
+        quote.map_or(f64::INFINITY, |quote| quote.estimate.seconds)
+    }
 }
 
 impl Backend for Counter {

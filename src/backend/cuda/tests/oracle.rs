@@ -130,7 +130,7 @@ fn evaluate(step: &Step, data: &[Data]) -> Data {
             [0.0.into()].into_iter().chain(loads[step.inputs.len()..].iter().map(|x| load(x, &at))).collect();
         for _ in 0..step.terms() {
             let scale = if step.lookups.is_empty() && step.inputs.len() == 3 { factor(2, &at) } else { 1.0.into() };
-            operands[0] += factor(0, &at) * factor(1, &at) * scale;
+            operands[0] += factor(0, &at) * if step.inputs.len() == 1 { scale } else { factor(1, &at) * scale };
             for (x, &extent) in at.iter_mut().zip(&step.extents).rev() {
                 *x = (*x + 1) % extent;
                 if *x > 0 {
@@ -154,7 +154,10 @@ pub(crate) fn check_routes(draw: impl Fn(&Model, u64, &mut Rng) -> (Step, Vec<Ro
     (first..first + setting("EINFOLD_TEST_CASES", 60)).into_par_iter().for_each(|seed| {
         let (queue, mut rng) = (Arc::new(Queue::new(card).unwrap()), Rng::with_seed(seed));
         let (step, routes) = draw(&card.model, seed, &mut rng);
-        let accesses = (0..).map_while(|index| step.accesses().find(|access| access.place == Place::Argument(index)));
+        // A copy has no second input, and gets data for one that it does not read.
+        let stand_in = |index: usize| (index < RESULT).then_some(&step.output);
+        let access = |index| step.accesses().find(|access| access.place == Place::Argument(index)).or(stand_in(index));
+        let accesses = (0..).map_while(access);
         let data: Vec<Data> = accesses.map(|access| Data::new(&step, access, &mut rng)).collect();
         let expected = evaluate(&step, &data).bytes();
         for route in &routes {

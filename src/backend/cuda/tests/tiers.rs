@@ -16,13 +16,25 @@ use crate::backend::cuda::quote::{BF16X3_FAMILY, Engine, Quote, quotes, tensor_s
 use crate::backend::cuda::route::Model;
 use crate::backend::cuda::tile::bf16x3::Bf16x3;
 use crate::backend::cuda::tile::tests::random_fused_product;
-use crate::backend::cuda::tile::{self, Math};
+use crate::backend::cuda::tile::{self, Math, patch};
 use crate::backend::gpu::background::{self, Compilation};
 use crate::program::{Estimate, Group, Place, Step};
 
 /// A random product, and a quote for it on tensor cores, with or without parts.
 fn random_quote(model: &Model, rng: &mut Rng) -> (Group, Quote) {
-    let step = if rng.u8(..4) == 0 { random_fused_product(rng) } else { random_product(rng, 1 << 23) };
+    if rng.u8(..3) == 0 {
+        let step = patch::tests::random_step(rng, 1 << 23);
+        let Some((route, math, schedule)) = patch::tests::random_route(model, &step, rng) else {
+            return random_quote(model, rng);
+        };
+        let engine = Engine::Patch { copies: [false; 3], math, schedule };
+        return (Group::single(step), Quote { estimate: route.estimate, engine });
+    }
+    let step = match rng.u8(..4) {
+        0 => random_fused_product(rng),
+        1 => patch::tests::random_step(rng, 1 << 23),
+        _ => random_product(rng, 1 << 23),
+    };
     let (group, copies) = (Group::single(step.clone()), [false; 3]);
     let Some(math) = tile::math(&step, &model.hardware).filter(|_| rng.u8(..3) > 0) else {
         let all = quotes(&group, false, &model.hardware, &model.limits);
@@ -72,6 +84,10 @@ fn every_tier_on_tensor_cores_gives_the_same_bits() {
         let expected = run(&queue, generic.operations, generic.workspace, &data);
         let mut routes = model.routes(&group, &quote, 400);
         rng.shuffle(&mut routes[1..]);
+        // The patch kernel can follow most schedules of the tile kernel.
+        if let Engine::Tensor { copies, math: Math::Half | Math::Double, schedule, .. } = &quote.engine {
+            routes.splice(..0, model.patches(step, *copies, schedule, 1).into_iter().flatten());
+        }
         let differs = routes
             .iter()
             .take(3)

@@ -13,6 +13,7 @@ pub(crate) mod generic;
 mod jump;
 mod kernel;
 mod operand;
+pub(crate) mod patch;
 mod problem;
 mod raster;
 mod search;

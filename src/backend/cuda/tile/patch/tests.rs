@@ -1,0 +1,154 @@
+//! Tests of the patch kernel. Those on routes need a card.
+
+use fastrand::Rng;
+use rustc_hash::FxHashSet;
+
+use super::patching::{Knobs, Patching, Split};
+use super::problem::{MOST_AXES, Problem};
+use super::search::FORMS;
+use super::{ENTRY, banks, launch, schedule};
+use crate::backend::cuda::hardware::Hardware;
+use crate::backend::cuda::nvrtc::Compiler;
+use crate::backend::cuda::pack;
+use crate::backend::cuda::quote::PATCH_FAMILY;
+use crate::backend::cuda::route::{Allowance, Model, Part, Route};
+use crate::backend::cuda::tests::oracle::check_routes;
+use crate::backend::cuda::tests::{PLENTY, best, codes, random_product, skip, step};
+use crate::backend::cuda::tile::Math;
+use crate::backend::gpu::Schedule;
+use crate::program::{Epilogue, Estimate, Group, Input, Role, Step};
+use crate::types::DType::{BF16, C64};
+use crate::types::Precision;
+
+/// A copy between the layouts of two tensors of a random product. Its result is argument 2, as a product's is.
+fn random_copy(rng: &mut Rng, most: usize) -> Step {
+    let product = random_step(rng, most);
+    let (input, mut output) = (&product.inputs[0].access, product.output.clone());
+    let extents: Vec<usize> =
+        product.extents.iter().zip(&input.strides).map(|(&n, &stride)| if stride == 0 { 1 } else { n }).collect();
+    let mut order: Vec<usize> = (0..extents.len()).collect();
+    rng.shuffle(&mut order);
+    let (padding, mut next) = (rng.choice([1, 1, 8]).unwrap(), 1);
+    for axis in order {
+        (output.strides[axis], next) = (next as isize, (next * extents[axis]).next_multiple_of(padding));
+    }
+    Step::new(extents[..].into(), extents.len(), [Input::plain(input.clone())], output).canonical(0)
+}
+
+/// A product that the kernel takes. One in five has no columns.
+pub(crate) fn random_step(rng: &mut Rng, most: usize) -> Step {
+    let mut step = Step { epilogue: Epilogue::default(), precision: Precision::Full, ..random_product(rng, most) };
+    step.accesses_mut().flat_map(|access| &mut access.strides).for_each(|stride| *stride = stride.abs());
+    if rng.u8(..5) == 0 {
+        step.axes(Role::Right).collect::<Vec<_>>().into_iter().for_each(|axis| step.extents[axis] = 1);
+    }
+    step.canonical(0)
+}
+
+/// A route with random choices, whatever its price, and how it sums. `None` if the card has no tensor cores for the
+/// dtype.
+pub(crate) fn random_route(model: &Model, step: &Step, rng: &mut Rng) -> Option<(Route, Math, Schedule)> {
+    let hardware = &model.hardware;
+    let problem = Problem::new(step, false, hardware)?;
+    let mut draw = || {
+        let mut tile = [1; MOST_AXES];
+        for (cut, &extent) in tile.iter_mut().zip(&problem.extents) {
+            let cuts = [extent, extent, 1 << rng.u32(..6), rng.usize(1..=extent)];
+            *cut = rng.choice(cuts)?.min(extent);
+        }
+        let split = Split::Steps(rng.choice([1, 3, 1 << 20, 1 << 20])?);
+        let (form, swapped, direct) = (rng.choice(FORMS)?, rng.bool(), rng.u8(..3) == 0);
+        let knobs = Knobs { tile, form, swapped, direct, split, halvings: rng.usize(..2) };
+        // A few multiprocessors give each block many items.
+        let few = Hardware { multiprocessors: rng.choice([1, 3, hardware.multiprocessors])?, ..*hardware };
+        Patching::new(&problem, &knobs, &few).filter(|patching| patching.parts < 100)
+    };
+    let mut patching = std::iter::repeat_with(&mut draw).flatten().next()?;
+    if rng.bool() {
+        banks::arrange(&problem, &mut patching, hardware);
+    }
+    let (stored, total, workspace) = pack::split(step, patching.parts, 0)?;
+    let kernel = Part::Kernels(vec![launch::launch(&stored, &problem, &patching, hardware)?]);
+    let estimate = Estimate { family: PATCH_FAMILY, seconds: 0.0, workspace };
+    let route = model.around(&pack::pack(step, [false; 3])?, estimate, [kernel], total)?;
+    Some((route, problem.math, schedule(&problem, &patching)))
+}
+
+#[test]
+fn every_route_of_patches_gives_the_exact_result_and_writes_nothing_else() {
+    check_routes(|model, seed, rng| {
+        let step = if seed % 4 == 0 { random_copy(rng, 1 << 23) } else { random_step(rng, 1 << 21) };
+        let routes = (0..3).filter_map(|_| Some(random_route(model, &step, rng)?.0)).collect();
+        (step, routes)
+    });
+}
+
+/// A card with so little bandwidth that small products deserve a review.
+fn slow(hardware: Hardware) -> Model {
+    Model::new(Hardware {
+        bandwidth: hardware.bandwidth / 2000.0,
+        clock: hardware.clock / 100.0,
+        multiprocessors: 6,
+        ..hardware
+    })
+}
+
+#[test]
+fn every_route_of_a_review_gives_the_exact_result_too() {
+    check_routes(|model, _, rng| {
+        let model = slow(model.hardware);
+        let mut groups = std::iter::repeat_with(|| Group::single(random_step(rng, 1 << 21))).take(1000);
+        let Some((quotes, group)) = groups.find_map(|group| Some((model.reviewed(&group, false)?, group))) else {
+            assert!(model.hardware.arch < 80, "only an old card has no patch kernel");
+            return (random_step(rng, 1 << 10), Vec::new());
+        };
+        (group.steps[0].clone(), quotes.iter().rev().take(2).map(|quote| model.route(&group, quote).unwrap()).collect())
+    });
+}
+
+#[test]
+fn a_review_gives_awkward_products_to_patches_and_spares_the_others() {
+    let model = Model::new(Hardware::example(90));
+    let batched = |batch| step("abg,bcg->acg", &[('a', 700), ('b', 3000), ('c', 6), ('g', batch)], BF16);
+    let route = best(&model, batched(37));
+    assert!(codes(&model, &route).any(|code| code.name() == ENTRY), "{route:?}");
+    let group = Group::single(batched(37));
+    let planned = model.quote(&group, PLENTY).unwrap();
+    for fresh in [&model, &Model::new(model.hardware)] {
+        let found = fresh.quote(&group, Allowance { workspace: planned.estimate.workspace, ..PLENTY });
+        assert_eq!(format!("{:?}", found.unwrap()), format!("{planned:?}"));
+    }
+    assert_eq!(model.quote(&group, Allowance { workspace: 0, ..PLENTY }).unwrap().estimate.workspace, 0);
+
+    let square = step("ij,jk->ik", &[('i', 4096), ('j', 4096), ('k', 4096)], BF16);
+    let gate = step("ij,ajb->aib", &[('i', 2), ('j', 2), ('a', 1 << 22), ('b', 2)], C64);
+    assert!([square, gate, batched(3)].map(Group::single).iter().all(|group| model.doubtful(group).is_none()));
+}
+
+#[test]
+fn odd_transpositions_are_patched_and_plain_copies_are_not() {
+    let model = Model::new(Hardware::example(90));
+    let family =
+        |expression| best(&model, step(expression, &[('a', 331), ('b', 777), ('c', 259)], BF16)).estimate.family;
+    assert_eq!(["abc->cba", "abc->abc"].map(family), [PATCH_FAMILY, "map"]);
+}
+
+#[test]
+fn patch_kernels_compile_for_every_architecture() {
+    let compiler = match Compiler::load(13) {
+        Ok(compiler) => compiler,
+        Err(error) => return skip("nvrtc", error),
+    };
+    let rng = &mut Rng::with_seed(1);
+    for (arch, count) in [(80, 2), (90, 4), (120, 1)] {
+        let (model, mut sample) = (Model::new(Hardware::example(arch)), FxHashSet::default());
+        while sample.len() < count {
+            let step = if sample.len() == 1 { random_copy(rng, 1 << 20) } else { random_step(rng, 1 << 20) };
+            sample.extend(random_route(&model, &step, rng).and_then(|(route, ..)| codes(&model, &route).next()));
+        }
+        for code in sample {
+            let compiled = compiler.compile(code.name(), &code.source(), &compiler.target(arch).unwrap());
+            assert!(!compiled.unwrap_or_else(|error| panic!("{error}")).is_empty());
+        }
+    }
+}
