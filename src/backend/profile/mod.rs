@@ -113,7 +113,7 @@ impl Profile {
     fn overlaid(mut self, stored: Profile) -> Result<Profile, String> {
         if (&stored.backend, &stored.device) != (&self.backend, &self.device) {
             let Profile { backend, device, .. } = stored;
-            return Err(format!("it is for {device} on {backend}, not for {} on {}", self.device, self.backend));
+            return Err(format!("it is for {device:?} on {backend}, not for {:?} on {}", self.device, self.backend));
         }
         for (name, weight) in stored.weights {
             let own = self.weights.get_mut(&name).ok_or_else(|| format!("{} has no weight `{name}`", self.backend))?;

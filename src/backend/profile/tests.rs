@@ -25,7 +25,7 @@ fn a_damaged_profile_is_refused_with_its_cause() {
     for (old, new, cause) in [
         ("\"version\": 1", "\"version\": 2, \"more\": []", "version 2"),
         ("einfold-profile", "einfold-order", "its format is `einfold-order`"),
-        ("Card 9", "Card 8", "for Example Card 8 on cuda, not for Example Card 9"),
+        ("Card 9", "Card 8", r#"for "Example Card 8" on cuda, not for "Example Card 9""#),
         ("cuda", "wgpu", "on wgpu"),
         ("read_lines", "red_lines", "no weight `cache.red_lines`"),
         ("weights", "weight", "unknown field `weight`"),
