@@ -162,6 +162,14 @@ mod tests {
     }
 
     #[test]
+    fn the_timings_of_the_h200_give_choices_within_a_tenth_of_the_fastest() {
+        let timings = Timings::parse(include_str!("../../../../profiles/h200-timings.json")).unwrap();
+        let Fitted { report, .. } = fit(&timings).unwrap();
+        let held_out = |line: &str| line.split_whitespace().nth(4).unwrap().parse::<f64>().unwrap();
+        assert_eq!(report.lines().skip(2).filter(|line| held_out(line) < 1.1).count(), 2, "{report}");
+    }
+
+    #[test]
     fn weights_that_choose_no_better_are_not_kept() {
         let Fitted { profile, .. } = fit(&timings(&made_up(&BUILT_IN, 8))).unwrap();
         assert_eq!(profile.weights, BUILT_IN.profile.weights);
