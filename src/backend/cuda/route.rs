@@ -93,7 +93,11 @@ impl Model {
     /// The quotes of a group that deserves a review, after it. A profile's corrections are for rough prices, and not
     /// for these.
     pub fn reviewed(&self, group: &Group, library: bool) -> Option<Quotes> {
-        let (step, key) = (self.doubtful(group)?, (group.clone(), library));
+        // Every tensor counts as aligned, so that no address changes a sum.
+        let mut aligned = self.doubtful(group)?.clone();
+        aligned.accesses_mut().for_each(|access| access.aligned = true);
+        let (step, group) = (&aligned, &Group::single(aligned.clone()));
+        let key = (group.clone(), library);
         self.reviews.get(&key).or_else(|| {
             let first = self.rough_quote(group, Allowance { workspace: usize::MAX, library })?;
             let quotes =

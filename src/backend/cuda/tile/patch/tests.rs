@@ -126,6 +126,23 @@ fn a_review_gives_awkward_products_to_patches_and_spares_the_others() {
 }
 
 #[test]
+fn no_address_changes_the_outcome_of_a_review() {
+    let (model, rng, mut reviewed) = (slow(Hardware::example(90)), &mut Rng::with_seed(5), 0);
+    while reviewed < 8 {
+        let mut step = random_step(rng, 1 << 21);
+        let [aligned, misaligned] = [true, false].map(|is_aligned| {
+            step.accesses_mut().for_each(|access| access.aligned = is_aligned);
+            let group = Group::single(step.clone());
+            let quote = model.doubtful(&group).and_then(|_| model.quote(&group, PLENTY));
+            assert!(quote.iter().all(|quote| model.route(&group, quote).is_some()), "{step:?}");
+            quote.map(|quote| format!("{:?}", quote.engine))
+        });
+        assert_eq!(aligned, misaligned, "{step:?}");
+        reviewed += usize::from(aligned.is_some());
+    }
+}
+
+#[test]
 fn odd_transpositions_are_patched_and_plain_copies_are_not() {
     let model = Model::new(Hardware::example(90));
     let family =
