@@ -122,7 +122,7 @@ impl Cuda {
 
 impl CostModel for Cuda {
     fn estimate(&self, group: &Group) -> Option<Estimate> {
-        self.queue.card.model.quote(group, self.allowance()).map(|quote| quote.estimate)
+        self.queue.card.model.estimate(group, self.allowance())
     }
 
     fn seconds(&self, group: &Group) -> f64 {

@@ -4,6 +4,8 @@
 //! quote is priced again by its kernel's own model, and meets the patch kernel and tiles after copies. That takes a few
 //! milliseconds, and is only done for the groups that a plan keeps.
 
+use std::mem::replace;
+
 use super::hardware::LAUNCH_SECONDS;
 use super::pack;
 use super::quote::{self, BF16X3_FAMILY, Copies, Engine, MINOR_SHARE, PATCH_FAMILY, Quote, Quotes, TENSOR_FAMILY};
@@ -121,18 +123,22 @@ impl Model {
         best.filter(|route| route.estimate.seconds < self.sobered(step, &tiles.estimate))
     }
 
-    /// The time of a quote by its kernel's own model. The library has none.
+    /// The time of a quote by its kernel's own model, with or without its optional copies. The library has none.
     fn searched_seconds(&self, step: &Step, quote: &Quote) -> Option<f64> {
         let (mut bare, none) = (quote.clone(), [false; 3]);
-        let copies = match &mut bare.engine {
-            Engine::Portable(_) => none,
-            Engine::Tensor { copies, optional, .. } => (*copies, (*copies, *optional) = (none, none)).0,
+        let mut masks = match &mut bare.engine {
+            Engine::Portable(_) => vec![none],
+            Engine::Tensor { copies, optional, .. } => vec![replace(copies, none), replace(optional, none)],
             _ => return None,
         };
-        let packed = pack::pack(step, copies)?;
-        let product = if copies == none { step } else { &packed.product };
-        let estimate = self.own_routes(&Group::single(product.clone()), &bare, 1).first()?.estimate;
-        Some(self.sobered(step, &estimate) + COPY_FACTOR * packed.copying_seconds(&self.limits))
+        masks.dedup();
+        let seconds = |copies: Copies| {
+            let packed = pack::pack(step, copies)?;
+            let product = if copies == none { step } else { &packed.product };
+            let estimate = self.own_routes(&Group::single(product.clone()), &bare, 1).first()?.estimate;
+            Some(self.sobered(step, &estimate) + COPY_FACTOR * packed.copying_seconds(&self.limits))
+        };
+        masks.into_iter().filter_map(seconds).min_by(f64::total_cmp)
     }
 
     /// The patch kernel's quote after these copies.

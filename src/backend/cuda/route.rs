@@ -116,7 +116,15 @@ impl Model {
         }
     }
 
-    /// The same with no review, which is quick enough to compare orders and layouts.
+    /// The estimate of that quote, at the rough price. Orders are compared by these, and a reviewed price is on another
+    /// scale than those of the steps beside it.
+    pub fn estimate(&self, group: &Group, allowance: Allowance) -> Option<Estimate> {
+        let rough = self.rough_quote(group, allowance)?.estimate;
+        let reviewed = self.doubtful(group).and_then(|_| self.quote(group, allowance));
+        Some(reviewed.map_or(rough, |quote| Estimate { seconds: rough.seconds, ..quote.estimate }))
+    }
+
+    /// The best quote with no review, which is quick enough to compare orders and layouts.
     pub fn rough_quote(&self, group: &Group, allowance: Allowance) -> Option<Quote> {
         let quotes = quote::quotes(group, allowance.library, &self.hardware, &self.limits);
         allowance.cheapest(quotes, |quote| super::correction::rank(group, &quote.estimate, &self.hardware))

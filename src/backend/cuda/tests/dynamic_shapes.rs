@@ -35,7 +35,7 @@ impl Counter {
 
 impl CostModel for Counter {
     fn estimate(&self, group: &Group) -> Option<Estimate> {
-        self.quote(group, MEMORY / 8).map(|quote| quote.estimate)
+        self.model.estimate(group, Allowance { workspace: MEMORY / 8, library: true })
     }
 
     fn seconds(&self, group: &Group) -> f64 {

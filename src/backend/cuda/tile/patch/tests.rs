@@ -114,6 +114,8 @@ fn a_review_gives_awkward_products_to_patches_and_spares_the_others() {
     assert!(codes(&model, &route).any(|code| code.name() == ENTRY), "{route:?}");
     let group = Group::single(batched(37));
     let planned = model.quote(&group, PLENTY).unwrap();
+    let (estimate, rough) = (model.estimate(&group, PLENTY).unwrap(), model.rough_quote(&group, PLENTY).unwrap());
+    assert_eq!((estimate.workspace, estimate.seconds), (planned.estimate.workspace, rough.estimate.seconds));
     for fresh in [&model, &Model::new(model.hardware)] {
         let found = fresh.quote(&group, Allowance { workspace: planned.estimate.workspace, ..PLENTY });
         assert_eq!(format!("{:?}", found.unwrap()), format!("{planned:?}"));
