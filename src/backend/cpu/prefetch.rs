@@ -7,7 +7,7 @@ use std::cell::Cell;
 
 use smallvec::SmallVec;
 
-use super::cache::LINE;
+use super::cache::{LINE, l2_panel_bytes};
 use super::tiling::{TENSORS, run_length};
 use crate::program::{Access, Place, Step};
 
@@ -15,9 +15,7 @@ use crate::program::{Access, Place, Step};
 const FAR_BYTES: usize = 1 << 20;
 /// The bytes that a loop reads between asking for a line and using it: the memory's latency times its bandwidth, and a margin.
 pub(super) const LEAD_BYTES: usize = 3 << 10;
-/// More lines than these 192 KiB would push the current block out of the L2 cache.
-const MOST_LINES: usize = 3072;
-/// The most lines in a row of a pattern. With about the root of [`MOST_LINES`], both of its tables stay short.
+/// The most lines in a row of a pattern. With about the root of [`most_lines`], both of its tables stay short.
 const ROW_LINES: usize = 96;
 /// The hardware's prefetcher follows runs of this many bytes, half a page, well enough.
 const FOLLOWED_BYTES: usize = 2048;
@@ -32,6 +30,11 @@ pub(super) struct Pattern {
     tensor: usize,
     rows: Vec<isize>,
     lines: Vec<isize>,
+}
+
+/// More lines than these would push the current block out of the L2 cache.
+fn most_lines() -> usize {
+    l2_panel_bytes() / LINE
 }
 
 /// Whether a tensor comes from beyond the core's own caches.
@@ -65,7 +68,7 @@ impl Pattern {
         // A run need not start on a line, so its last element may lie on one more.
         let last = (run > size && !(run - size).is_multiple_of(LINE)).then_some(run - size);
         let along = run.div_ceil(LINE) + usize::from(last.is_some());
-        if axes.iter().fold(along, |count, &(_, extent)| count.saturating_mul(extent)) > MOST_LINES {
+        if axes.iter().fold(along, |count, &(_, extent)| count.saturating_mul(extent)) > most_lines() {
             return None;
         }
         let (mut rows, mut lines) = (vec![start], vec![0]);

@@ -6,7 +6,8 @@ use super::lookahead::FEW_USES;
 use super::microkernel::{CHAINED_SUMS, VectorAxis};
 use super::plan::{A, B, BATCH, C, COLUMNS, OWNERS, Plan, ROWS, TERMS, accesses, lane_bundle, nearest};
 use crate::backend::cpu::cache::{LINE, l1_block_bytes, l1_way_bytes, l1_ways, l2_bytes, l2_panel_bytes};
-use crate::backend::cpu::tiling::{BlockShape, Tiling, leading_run};
+use crate::backend::cpu::prefetch::is_far;
+use crate::backend::cpu::tiling::{BlockShape, Cut, Tiling, leading_run};
 use crate::program::{Access, Step};
 
 /// The most terms in a block whose lanes are columns, which BLIS calls KC; and that where threads share `B`.
@@ -49,6 +50,10 @@ const PANEL_DIVISOR: usize = 8;
 /// The most interleaved matrices that each get a panel's worth of room.
 const MOST_INTERLEAVED: usize = 8;
 
+/// With so many multiply-adds for each element of a tensor, they hide the reading of its lines several times.
+const REREADING_USES: usize = 128;
+/// Interleaved matrices are few if one element of each takes no more bytes than this.
+const INTERLEAVED_BYTES: usize = 4 * LINE;
 /// Threads share `B` from so many rows and terms, so many vectors of columns, and so many multiply-adds of vectors in a
 /// round, which is about a third of a millisecond.
 const SHARING_EXTENT: usize = 128;
@@ -127,6 +132,18 @@ impl Plan {
             && !accesses(step, self.inputs).iter().any(interleaved)
     }
 
+    /// Whether a block takes all of a tensor's few interleaved matrices, as each alone would bring in the lines of all.
+    /// Many are better served by vectors along the batch.
+    fn takes_together(&self, step: &Step, tensor: usize) -> bool {
+        let access = accesses(step, self.inputs)[tensor];
+        let is_few = |cut: &Cut| {
+            let bytes = access.strides[cut.axis].unsigned_abs() * access.dtype.size();
+            bytes >= LINE || bytes * cut.extent <= INTERLEAVED_BYTES
+        };
+        let uses = self.tilings[[COLUMNS, ROWS, TERMS][tensor]].total();
+        uses < REREADING_USES && is_far(step, access) && self.tilings[BATCH].cuts.iter().all(is_few)
+    }
+
     /// Sizes the blocks. The bundle of the vectors takes the order of the tensor `leader`.
     pub(super) fn cut(&mut self, step: &Step, leader: usize) {
         let mut cutter = Cutter::new(self, step, leader);
@@ -166,6 +183,8 @@ impl<'a> Cutter<'a> {
             let pair = if at == BATCH { by_size([pair[0], C], &plan.tilings[at]) } else { pair };
             if at == lane_bundle(along) && pair[0] != leader {
                 [leader, pair[0]]
+            } else if at == BATCH && plan.takes_together(step, pair[0]) {
+                [pair[0]; 2]
             } else if along == VectorAxis::Columns && at == TERMS && nearest(&plan.tilings[at], tensors[A]) == 1 {
                 // If `B` is contiguous along the terms too, it is packed anyway.
                 [A, B]

@@ -38,6 +38,8 @@ const VISIT_CYCLES: f64 = 30.0;
 const PACK_CYCLES: f64 = 20.0;
 /// A deep micro-panel that shares its lines with the next one does not fit the L1 cache, and is slower by this factor.
 const SHARED_LINE_SLOWDOWN: f64 = 1.05;
+/// Tiles whose vectors come from two runs cannot take an even kernel, and are slower by this factor.
+const UNEVEN_SLOWDOWN: f64 = 1.08;
 /// A copy that fills the L1 cache evicts what the micro-kernel was using, and is slower by this factor.
 const EVICTING_SLOWDOWN: f64 = 1.4;
 /// A store of so many bytes that straddles two lines costs one more cycle. That grows with the cube of the width.
@@ -148,7 +150,14 @@ impl Plan {
         lengths[bundle] = lengths[bundle] / run * run.div_ceil(self.lanes());
         // Only the two widest tiles can be the best.
         let widths = (1..=self.set.stacks[self.along as usize].len().min(lengths[COLUMNS])).rev().take(2);
-        let costs = widths.map(|widest| (self.kernel_cycles(lengths, widest), widest));
+        let vectors = run.div_ceil(self.lanes());
+        let is_deep =
+            self.along == VectorAxis::Columns && lengths[TERMS] > OVERLAPPED_TERMS && lengths[COLUMNS] > vectors;
+        let costs = widths.map(|widest| {
+            let has_even = self.set.even.iter().any(|&([rows, columns], _)| columns == widest && rows <= lengths[ROWS]);
+            let slowdown = if is_deep && has_even && !vectors.is_multiple_of(widest) { UNEVEN_SLOWDOWN } else { 1.0 };
+            (self.kernel_cycles(lengths, widest) * slowdown, widest)
+        });
         let (each, width) = costs.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((0.0, 1));
         self.widest = width;
         let mut compute = each * full.iter().product::<f64>();
