@@ -34,6 +34,7 @@ mod sweep;
 mod tensor_map;
 #[cfg(test)]
 mod tests;
+mod text;
 mod tile;
 mod tune;
 

@@ -2,6 +2,9 @@
 
 use crate::types::DType;
 
+/// The workgroup memory that the driver keeps for each block, in bytes.
+pub(crate) const RESERVED_BYTES: usize = 1024;
+
 /// All that the kernel families know of a device.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Limits {

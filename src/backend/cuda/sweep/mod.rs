@@ -14,7 +14,7 @@ use super::operation::KernelLaunch;
 use super::tensor_map::{MOST_DIMENSIONS, TensorMap};
 use crate::backend::gpu::generic::{Call, Calls};
 use crate::backend::gpu::sweep::{Grid, instructions, state};
-use crate::backend::gpu::{Limits, Schedule, timing};
+use crate::backend::gpu::{Limits, RESERVED_BYTES, Schedule, timing};
 use crate::program::sweep::{RowState, Swept};
 use crate::program::{ALIGNMENT, Access, Estimate, Input, Place, Pointwise, Step};
 use crate::types::{DType, Extents, Strides};
@@ -44,9 +44,8 @@ const SPARE_REGISTERS: usize = 26;
 const ATOM_SPARE_REGISTERS: usize = 32;
 /// Those of a thread in the warpgroup that starts the copies, which are the fewest that one can have.
 const COPYING_REGISTERS: usize = 24;
-/// The bytes at the end of shared memory that hold the barriers, and those that the driver keeps for each block.
+/// The bytes at the end of shared memory that hold the barriers.
 const BARRIER_BYTES: usize = 256;
-const RESERVED_BYTES: usize = 1024;
 
 /// A tile of a factor or of the values in shared memory: panels of rows, each with a [`PANEL`] of contiguous elements.
 #[derive(Clone, Copy, Debug)]

@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use super::{BATCH_AXES, COPYING_REGISTERS, Operand, Tiling, has_pairs, loads_pairs, operands};
 use crate::backend::cuda::operation::{Argument, Code, KernelLaunch};
+use crate::backend::cuda::text::{emit, list};
 use crate::backend::gpu::kernel::Function;
 use crate::backend::gpu::{Parameter, print};
 use crate::program::sweep::{RowState, Swept};
@@ -45,20 +46,12 @@ impl Source {
     }
 }
 
-fn list(items: impl IntoIterator<Item = String>) -> String {
-    items.into_iter().collect::<Vec<_>>().join(", ")
-}
-
 /// The text so far, and the fields of `Arguments` beside the words that they hold.
 #[derive(Default)]
 struct Writer {
     text: String,
     fields: String,
     words: Vec<Argument>,
-}
-
-macro_rules! emit {
-    ($writer:expr, $($text:tt)*) => { _ = writeln!($writer.text, $($text)*) };
 }
 
 fn number(value: impl TryInto<i64>) -> Argument {

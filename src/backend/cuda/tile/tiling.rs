@@ -9,6 +9,7 @@ use super::shape;
 use super::thread_map::ThreadMap;
 use super::tma::{BARRIER_BYTES, Boxes};
 use crate::backend::cuda::hardware::Hardware;
+use crate::backend::gpu::RESERVED_BYTES;
 use crate::program::{ALIGNMENT, Role};
 
 /// The roles, in the order in which arrays hold them.
@@ -31,9 +32,6 @@ const REGISTER_GRANULE: usize = 8;
 
 /// The threads that a multiprocessor holds on every supported card; sm_75 has no more.
 const MULTIPROCESSOR_THREADS: usize = 1024;
-
-/// The shared memory that CUDA reserves for each block.
-const RESERVED_BYTES: usize = 1024;
 
 /// The most columns of one `wgmma`.
 const WGMMA_COLUMNS: usize = 256;

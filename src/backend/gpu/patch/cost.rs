@@ -4,8 +4,8 @@ use super::Patching;
 use super::slots::{Patch, Problem};
 use super::sweep::Sweep;
 use super::work::{DEPENDENT_CYCLES, Work, indexing};
-use crate::backend::gpu::Limits;
 use crate::backend::gpu::timing::{self, CACHE_BYTES, ISSUE_RATE, LATENCY, LINE, REGISTERS, SECTOR, WARP};
+use crate::backend::gpu::{Limits, RESERVED_BYTES};
 
 /// The registers of a thread beside its loads.
 const BASE_REGISTERS: f64 = 56.0;
@@ -13,9 +13,8 @@ const BASE_REGISTERS: f64 = 56.0;
 const STEP_INSTRUCTIONS: f64 = 20.0;
 const PATCH_INSTRUCTIONS: usize = 20;
 const AXIS_INSTRUCTIONS: usize = 10;
-/// Padding adds about a tenth to a patch's workgroup memory, and the driver keeps some for each block.
+/// Padding adds about a tenth to a patch's workgroup memory.
 const PADDING_FACTOR: f64 = 1.1;
-const RESERVED_BYTES: f64 = 1024.0;
 /// Measured times are this share of the model's.
 const SCALE: f64 = 0.94;
 
@@ -60,7 +59,7 @@ pub(super) fn seconds(problem: &Problem, patching: &Patching, works: &[Work], li
     }
     instructions += (patching.threads / WARP * (PATCH_INSTRUCTIONS + AXIS_INSTRUCTIONS * patch.len())) as f64;
     let by_memory =
-        limits.multiprocessor_memory as f64 / (PADDING_FACTOR * patching.patch.bytes as f64 + RESERVED_BYTES);
+        limits.multiprocessor_memory as f64 / (PADDING_FACTOR * patching.patch.bytes as f64 + RESERVED_BYTES as f64);
     let resident = by_memory.min(REGISTERS as f64 / (registers * patching.threads as f64)).floor().max(1.0);
     let waves = (patches / (resident * limits.multiprocessors as f64)).max(1.0);
     let serial = DEPENDENT_CYCLES * chain * timing::cycles(limits, 1.0);

@@ -3,8 +3,8 @@
 use super::problem::Problem;
 use super::thread_map::{self, Bit, ThreadMap};
 use super::{BATCH, COLUMNS, LEAST_SIDE, MATRIX_GAIN, ROWS, SUM, TileShape, matrices};
-use crate::backend::gpu::Limits;
 use crate::backend::gpu::timing::{self, CACHE_BYTES, LATENCY, LINE, REGISTERS, SECTOR, SEMIRING_FACTOR, WARP};
+use crate::backend::gpu::{Limits, RESERVED_BYTES};
 
 /// The threads along the batch, the rows and the columns.
 const THREADS: &[[usize; 3]] = &[
@@ -31,9 +31,8 @@ const MOST_REGISTERS: usize = 200;
 /// Left to itself, a compiler spends so many registers on shapes that need `GREEDY_REGISTERS` that few blocks fit.
 const GREEDY_REGISTERS: usize = 128;
 const GREEDY_SLOWDOWN: f64 = 1.25;
-/// The most blocks on a multiprocessor, and the workgroup memory that the driver keeps for each.
+/// The most blocks on a multiprocessor.
 const MOST_RESIDENT: usize = 16;
-const RESERVED_BYTES: usize = 1024;
 /// The instructions for a tile, for a stage, for a load or a store, and for a digit of the sum or of another side.
 const TILE_INSTRUCTIONS: f64 = 60.0;
 const STAGE_INSTRUCTIONS: f64 = 16.0;

@@ -3,20 +3,11 @@
 use std::fmt::Display;
 
 use super::{Spec, Stride};
+pub(super) use crate::backend::cuda::text::{emit, joined, list};
 use crate::backend::cuda::tile::problem::C;
 use crate::backend::cuda::tile::thread_map::ThreadMap;
 use crate::backend::gpu::kernel::Function;
 use crate::backend::gpu::print;
-
-/// Appends a formatted line.
-macro_rules! emit {
-    ($writer:expr, $($format:tt)*) => {{
-        let line = format!($($format)*);
-        $writer.text.extend([line.as_str(), "\n"]);
-    }};
-}
-
-pub(super) use emit;
 
 /// How many loads from shared memory go ahead of their stores when rows are realigned, and when they are only copied.
 /// The compiler will not move a load past a store that might alias it. Each load takes up to four registers, and
@@ -29,15 +20,6 @@ pub(super) struct Writer<'a> {
     pub text: String,
     /// The definitions that printed functions rely on.
     pub helpers: Vec<&'static str>,
-}
-
-pub(super) fn joined(parts: impl Iterator<Item = String>, separator: &str, empty: &str) -> String {
-    let parts: Vec<String> = parts.collect();
-    if parts.is_empty() { empty.into() } else { parts.join(separator) }
-}
-
-pub(super) fn list(items: impl Iterator<Item = String>) -> String {
-    joined(items, ", ", "")
 }
 
 pub(super) fn sum(terms: impl Iterator<Item = String>) -> String {

@@ -8,6 +8,7 @@ use crate::backend::cuda::quote::LONGEST_SINGLE_SUM;
 use crate::backend::cuda::tile::atom::Math;
 use crate::backend::cuda::tile::problem::{A, B, C, COUNT_LIMIT};
 use crate::backend::cuda::tile::tiling::{G, K, M, N};
+use crate::backend::gpu::RESERVED_BYTES;
 use crate::backend::gpu::timing::{LINE, REGISTERS, WARP};
 use crate::program::ALIGNMENT;
 
@@ -17,8 +18,6 @@ pub(super) const ENTRY_BYTES: usize = 16;
 
 /// The kernel waits for at most so many stages.
 const MOST_STAGES: usize = 4;
-/// The shared memory that CUDA reserves for each block.
-const RESERVED_BYTES: usize = 1024;
 /// Offsets in an image have 16 bits.
 const IMAGE_ELEMENTS: usize = 1 << 16;
 /// The most terms in a step, and the most axes along which a step may be ragged, as generic kernels have it.
