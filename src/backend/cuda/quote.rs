@@ -186,7 +186,7 @@ impl Flaw {
             (Flaw::Fragmented, true) => [0.6, 0.85],
             (Flaw::Fragmented, false) => [0.85, 0.95],
             (Flaw::Straddling, _) => [1.0, 0.45],
-            (Flaw::Widened, _) => [0.55, 0.95],
+            (Flaw::Widened, _) => [0.55, 0.7],
         }
     }
 }
@@ -372,7 +372,7 @@ impl Pricer<'_> {
         let is_half = matches!(math, Math::Half | Math::Bytes);
         // The multiply-adds a cycle that the largest tiles reach on one multiprocessor, and the side of those tiles.
         let (rate, side) = match math {
-            Math::Bytes if product.compute.is_float() => (narrow::FP8_SHARE * hardware.half_rate(), 160),
+            Math::Bytes if product.compute.is_float() => (narrow::FP8_SHARE * hardware.half_rate(), 192),
             Math::Half | Math::Warpgroup | Math::Bytes if hardware.arch == 90 => {
                 (WGMMA_SHARE * hardware.half_rate(), 192)
             }

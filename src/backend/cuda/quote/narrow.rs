@@ -12,12 +12,13 @@ use crate::program::{Estimate, Step};
 use crate::types::DType;
 
 /// The share of the fp8 instructions' peak that the largest tiles reach on an H100, where each step's sums are promoted.
-pub(super) const FP8_SHARE: f64 = 0.66;
+pub(super) const FP8_SHARE: f64 = 0.7;
 /// The most pairs in a part of a sum that has 64 bits. With twice as many, the greatest bytes would still not overflow the
 /// 32 bits of the accumulators, so a part may be rounded up to whole blocks.
 pub(super) const LONGEST_EXACT_SUM: usize = 1 << 13;
-/// The fp8 instructions are less accurate than widened factors, so their price counts this many times.
-const FP8_RELUCTANCE: f64 = 1.05;
+/// A product of fp8 with fewer multiply-adds takes about as long as its launch either way. Widened, it is more accurate, and
+/// has a generic kernel.
+const FEWEST_FP8_TERMS: usize = 1 << 27;
 
 /// Whether `step` has a quantised weight whose scaled elements may be rounded to bf16, as an intermediate of a bf16
 /// result may be.
@@ -28,7 +29,8 @@ pub(super) fn may_round_scaled(step: &Step) -> bool {
 impl Pricer<'_> {
     /// Adds a quote for each set of copies after which the 8-bit instructions can run the product.
     pub(super) fn add_pairs(&self, quotes: &mut SmallVec<[Quote; 8]>) {
-        if has_pairs(self.step) {
+        let is_large = self.step.outputs().saturating_mul(self.step.terms()) >= FEWEST_FP8_TERMS;
+        if has_pairs(self.step) && (is_large || self.step.compute.is_integer()) {
             let masks = (0..8).map(|mask| [mask & 1 != 0, mask & 2 != 0, mask & 4 != 0]);
             quotes.extend(masks.filter_map(|copies| self.pairs_after(copies)));
         }
@@ -43,10 +45,9 @@ impl Pricer<'_> {
         }
         let (seconds, schedule) = self.tensor(&pairs, Math::Bytes);
         let copying: f64 = packed.before.iter().chain(&packed.after).map(|it| streaming_seconds(it, self.limits)).sum();
-        let seconds = (seconds + copying) * if pairs.compute.is_float() { FP8_RELUCTANCE } else { 1.0 };
         let workspace =
             parts::bytes(&pairs, schedule.parts()).checked_next_multiple_of(256)?.checked_add(packed.bytes)?;
         let engine = Engine::Tensor { copies, optional: copies, math: Math::Bytes, schedule };
-        Some(Quote { estimate: Estimate { family: TENSOR_FAMILY, seconds, workspace }, engine })
+        Some(Quote { estimate: Estimate { family: TENSOR_FAMILY, seconds: seconds + copying, workspace }, engine })
     }
 }

@@ -34,6 +34,11 @@ const TWO_STAGE_LATENESS: f64 = 1.7;
 const LEAST_L1_KIB: usize = 28;
 const CARVE_OUT_KIB: usize = 32;
 
+/// What it takes a warp to widen one pair of bytes in each thread, in the features that cost alike; and how much more it
+/// takes to make bf16 than f16.
+const WIDENING: [(Feature, f64); 3] = [(Feature::Fragments, 1.5), (Feature::Functions, 3.0), (Feature::Steps, 0.09)];
+const BF16_WIDENING: f64 = 1.6;
+
 /// What one box of a tensor costs to move.
 struct Traffic {
     /// Sectors of 32 bytes, and lines of 128, that it touches.
@@ -245,10 +250,16 @@ impl Features {
 
         let rewritten = |tensor: usize| match (tiling.is_realigned(tensor), problem.tensors[tensor].function) {
             (true, None) => traffic[tensor].instructions / 2.0,
-            (false, None) if !problem.widens(tensor) => 0.0,
-            _ => traffic[tensor].instructions,
+            (false, None) => 0.0,
+            (_, Some(_)) => traffic[tensor].instructions,
         };
 
+        // These are the pairs of bytes that loaders widen, counting each warp's.
+        let pairs = fetched(&|t| match problem.tensors[t].staged {
+            _ if !problem.widens(t) => 0.0,
+            DType::BF16 => BF16_WIDENING * tiling.elements(t) as f64 / 64.0,
+            _ => tiling.elements(t) as f64 / 64.0,
+        });
         let mut amounts = [0.0; FEATURES];
         for (feature, amount) in [
             (kind, steps * g * m * n * k * if problem.compute.is_complex() { 4.0 } else { 1.0 } / rate),
@@ -292,6 +303,7 @@ impl Features {
         ] {
             amounts[feature as usize] = amount.max(0.0);
         }
+        WIDENING.iter().for_each(|&(feature, each)| amounts[feature as usize] += each * pairs);
         Features { amounts, blocks, warps, waves }
     }
 }

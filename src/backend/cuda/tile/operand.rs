@@ -3,10 +3,11 @@
 use super::atom::Math;
 use super::problem::{HALVES, Problem};
 use super::tiling::{G, K, M, N, ROLES, SMALL_EXTENT, Tiling};
+use crate::backend::gpu::timing::LINE;
 use crate::program::{ALIGNMENT, Role};
 
 /// The bytes after which the 128-byte swizzle repeats.
-const SWIZZLE_PERIOD: usize = 1024;
+pub(super) const SWIZZLE_PERIOD: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Operand {
@@ -31,6 +32,9 @@ pub(super) struct Operand {
     pub matrix: usize,
     /// The bytes of one stage. After the matrices, each realigned row has room for one more vector.
     pub bytes: usize,
+    /// For an operand whose copies are widened, the bytes of a stage of those; else 0. Only that ring is deep, and the
+    /// widened matrices have a short one.
+    pub narrow_bytes: usize,
 }
 
 /// The least `pitch >= bytes` that is an odd multiple of `unit`, so that neighbouring rows start in other banks.
@@ -51,6 +55,7 @@ impl Operand {
         swizzle: 0,
         matrix: 0,
         bytes: 0,
+        narrow_bytes: 0,
     };
 
     /// With `resident_steps`, an operand that all tiles share is resident even if its sum takes several steps.
@@ -100,11 +105,20 @@ impl Operand {
             swizzle,
             matrix,
             bytes,
+            narrow_bytes: 0,
         }
     }
 }
 
 impl Tiling {
+    /// Gives an operand room for its bytes as they arrive, if it has some that are copied asynchronously.
+    pub fn add_narrow_stages(&mut self, problem: &Problem, tensor: usize) {
+        if problem.widens(tensor) && !self.operands[tensor].via_registers {
+            let (map, operand) = (self.thread_map(tensor, &problem.tensors[tensor].order), &mut self.operands[tensor]);
+            operand.narrow_bytes = (map.passes() * map.threads() * operand.vector).next_multiple_of(LINE);
+        }
+    }
+
     /// Makes an operand a realigned one, if its rows are whole vectors in shared memory and one warp can take each.
     pub fn realign(&mut self, problem: &Problem, tensor: usize) {
         let suits = |&axis: &usize| {

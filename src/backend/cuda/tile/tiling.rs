@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 pub(super) use super::atom::Math;
-use super::operand::Operand;
+use super::operand::{Operand, SWIZZLE_PERIOD};
 use super::problem::{A, B, C, HALVES, Order, Problem};
 use super::shape;
 use super::thread_map::ThreadMap;
@@ -152,6 +152,7 @@ impl Tiling {
         for tensor in [A, B].into_iter().filter(|_| knobs.realigns) {
             tiling.realign(problem, tensor);
         }
+        [A, B].into_iter().for_each(|tensor| tiling.add_narrow_stages(problem, tensor));
         if let Some(axis) = problem.unit_axis(C) {
             let whole =
                 1 << (problem.tensors[C].vector | tiling.tile[axis] | problem.axes[axis].extent).trailing_zeros();
@@ -346,7 +347,17 @@ impl Tiling {
 
     /// The bytes of shared memory for all the stages of one operand.
     pub fn ring_bytes(&self, tensor: usize) -> usize {
-        self.operands[tensor].bytes * self.operands[tensor].stages
+        match self.operands[tensor] {
+            Operand { narrow_bytes: 0, bytes, stages, .. } => bytes * stages,
+            Operand { narrow_bytes, bytes, stages, .. } => {
+                self.widened_stages() * bytes + (narrow_bytes * stages).next_multiple_of(SWIZZLE_PERIOD)
+            }
+        }
+    }
+
+    /// The stages that a widened operand needs: one to write, and those that other warps may still be reading.
+    pub fn widened_stages(&self) -> usize {
+        2 + self.steps_in_flight()
     }
 
     pub fn operand_bytes(&self) -> usize {
@@ -378,6 +389,10 @@ impl Tiling {
 }
 
 fn sum_registers(problem: &Problem, math: Math, each: [usize; 3]) -> usize {
+    if problem.promotes() && math == Math::Warpgroup {
+        // One set of rows at a time has the sums of a step.
+        return 4 * (each[M] + 1) * each[N];
+    }
     (4 * each.iter().product::<usize>())
         << (u8::from(math == Math::Double || problem.promotes()) + u8::from(problem.compute.is_complex()))
 }

@@ -54,6 +54,11 @@ template <class Byte> DEVICE unsigned widened(Byte byte, bf16, unsigned short pa
     return __byte_perm(__float_as_uint(widen_f16(word)), __float_as_uint(widen_f16(word >> 16)), 0x7632);
 }
 
+// Two bytes that are only moved, in 16 bits each.
+DEVICE unsigned widened(u8, u16, unsigned short pair) { return __byte_perm(pair, 0, 0x4140); }
+
+DEVICE uint4 halves_swapped(uint4 x) { return uint4{x.z, x.w, x.x, x.y}; }
+
 // A single byte stands where a pair would.
 DEVICE unsigned short half_of(unsigned char bits, int) { return bits; }
 

@@ -85,7 +85,13 @@ impl Writer<'_> {
     fn shared_layout(&mut self, tensor: usize) {
         let (spec, operand, loader) = (self.spec, &self.spec.tiling.operands[tensor], &self.spec.loaders[tensor]);
         emit!(self, "typedef {} Element;", loader.staged);
-        self.constants([("START", [0, spec.storage().loader_b][tensor]), ("STAGE_BYTES", operand.bytes)]);
+        let start = [0, spec.storage().loader_b][tensor];
+        if operand.narrow_bytes == 0 {
+            self.constants([("START", start), ("STAGE_BYTES", operand.bytes)]);
+        } else {
+            let narrow_start = start + spec.tiling.widened_stages() * operand.bytes;
+            self.constants([("WIDENED_START", start), ("START", narrow_start), ("STAGE_BYTES", operand.narrow_bytes)]);
+        }
         let strides = [("STRIDE_G", G), ("STRIDE_OUTER", [M, N][tensor]), ("STRIDE_K", K)];
         self.constants(strides.map(|(name, role)| (name, spec.role_stride(tensor, role))));
         self.constants([("ROWS", operand.rows), ("SWIZZLE", operand.swizzle)]);
@@ -127,7 +133,12 @@ impl Writer<'_> {
             emit!(self, "    remember(starts, number, at.offset[{tensor}]);");
         }
         for (number, Pass { in_box, inside, place, advance, along }) in passes.into_iter().enumerate() {
-            let (to, bytes) = (self.address(&place), vector * size);
+            let to = if operand.narrow_bytes > 0 {
+                self.narrow_address("stage", tensor, number)
+            } else {
+                self.address(&place)
+            };
+            let bytes = vector * size;
             emit!(self, "    from += {advance};");
             if operand.via_registers {
                 emit!(self, "    held[{number}] = {{}};");
