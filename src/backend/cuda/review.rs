@@ -58,16 +58,24 @@ fn has_short_rows(step: &Step, access: &Access) -> bool {
     pack::fastest_axis(access).is_some_and(is_short)
 }
 
-/// Whether a tensor has 16-bit rows that do not all start on a vector.
+/// Whether a tensor has 8-bit or 16-bit rows that do not all start on a vector.
 fn is_misaligned(access: &Access) -> bool {
     let mut strides = access.strides.iter().map(|stride| stride.unsigned_abs());
-    access.dtype.size() == 2 && strides.any(|stride| stride > 1 && !(2 * stride).is_multiple_of(ALIGNMENT))
+    let size = access.dtype.size();
+    size <= 2 && strides.any(|stride| stride > 1 && !(size * stride).is_multiple_of(ALIGNMENT))
 }
 
-/// Whether a 16-bit input and the result are contiguous along different kept axes of that input.
+/// Whether a narrow input and the result are contiguous along different kept axes of that input.
 fn transposes(step: &Step, input: &Access) -> bool {
     let axes = pack::fastest_axis(input).zip(pack::fastest_axis(&step.output));
-    input.dtype.size() == 2 && axes.is_some_and(|(own, other)| own != other && step.role(own) == step.role(other))
+    input.dtype.size() <= 2 && axes.is_some_and(|(own, other)| own != other && step.role(own) == step.role(other))
+}
+
+/// Whether an input has bytes that the 8-bit instructions cannot take as they lie. A tile kernel widens those in shared
+/// memory, and the patch kernel more cheaply in its registers.
+fn is_widened(step: &Step, input: &Access) -> bool {
+    let is_summed = pack::fastest_axis(input).is_some_and(|axis| step.role(axis) == Role::Summed);
+    input.dtype.is_byte() && !(is_summed && tile::bytes::has_pairs(step))
 }
 
 impl Model {
@@ -98,6 +106,7 @@ impl Model {
         let is_awkward = |access: &Access| {
             let (has_many_sums, is_half) = (step.extents.len() > step.kept + 1, access.dtype.size() == 2);
             step.extents.len() >= MANY_AXES
+                || is_widened(step, access)
                 || has_short_rows(step, access)
                 || transposes(step, access)
                 || (has_many_sums && (is_half || leaders(step)[1].is_some_and(|(rival, _)| !is_minor(step, rival))))
@@ -132,8 +141,9 @@ impl Model {
             _ => return None,
         };
         masks.dedup();
+        let math = if let Engine::Tensor { math, .. } = quote.engine { math } else { Math::Half };
         let seconds = |copies: Copies| {
-            let packed = pack::pack(step, copies)?;
+            let packed = pack::pack_for(step, copies, math)?;
             let product = if copies == none { step } else { &packed.product };
             let estimate = self.own_routes(&Group::single(product.clone()), &bare, 1).first()?.estimate;
             Some(self.sobered(step, &estimate) + COPY_FACTOR * packed.copying_seconds(&self.limits))

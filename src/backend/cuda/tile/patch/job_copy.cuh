@@ -1,4 +1,4 @@
-// A copy's work on a job. Its threads move their elements from one image to the other, bit for bit.
+// A copy's work on a job. Its threads move their elements from one image to the other, bit for bit or widened.
 
 struct Work {
     static constexpr int SIZE = sizeof(Element), WORDS = (SIZE + 3) / 4;
@@ -10,7 +10,7 @@ struct Work {
         Places<A> from(job);
         FOR(row, 2 * EACH_M) FOR(column, 2 * EACH_N) if (place(row, column) == 0) {
             unsigned vector[(A_WIDTH * SIZE + 3) / 4];
-            load_words<A_WIDTH * SIZE>(vector, a + from.of(0, row, column));
+            load_elements<StoredA, A_WIDTH>(vector, a + from.of(0, row, column));
             FOR(at, A_WIDTH) FOR(word, WORDS)
                 words[row + (A_ROLE == M) * at][column + (A_ROLE == N) * at][word] = vector[at * SIZE / 4 + word];
         }
@@ -24,6 +24,9 @@ struct Work {
                 if (SIZE > 2) vector.words[at] = words[i][j][at % WORDS];
                 else vector.words[at] = __byte_perm(words[i][j][0], words[i + DOWN][j + ACROSS][0], low | high);
             }
+            // Bytes were held in 16 bits each.
+            if (sizeof(Result) == 1) FOR(at, (C_WIDTH + 3) / 4)
+                vector.words[at] = __byte_perm(vector.words[2 * at], vector.words[C_WIDTH > 2 ? 2 * at + 1 : 0], 0x6420);
             *(ResultBits*)at_offset(result.image + to.of(0, row, column)) = vector.bits;
         }
     }

@@ -4,7 +4,7 @@ typedef Real Accumulators[PARTS][EACH_G][EACH_M][EACH_N][4];
 
 // The elements of one factor that a thread holds for one instruction's terms. It loads WIDTH neighbours along ROLE at
 // once.
-template <int LINES, int ROLE, int WIDTH> struct Factor {
+template <class Stored, int LINES, int ROLE, int WIDTH> struct Factor {
     static constexpr int SIZE = sizeof(Element), WORDS = (SIZE + 3) / 4;
     // The offsets of its matrices, and of its rows or columns.
     int matrices[EACH_G], lines[LINES];
@@ -16,7 +16,7 @@ template <int LINES, int ROLE, int WIDTH> struct Factor {
     METHOD void load(int image, const int (&terms)[TERMS]) {
         FOR(g, EACH_G) FOR(line, LINES) FOR(term, SHALLOW ? TERMS / 2 : TERMS) if (place(g, line, term) == 0) {
             unsigned vector[(WIDTH * SIZE + 3) / 4];
-            load_words<WIDTH * SIZE>(vector, image + matrices[g] + lines[line] + terms[term]);
+            load_elements<Stored, WIDTH>(vector, image + matrices[g] + lines[line] + terms[term]);
             FOR(at, WIDTH) FOR(word, WORDS)
                 words[g + (ROLE == G) * at][line + (ROLE == M || ROLE == N) * at][term + (ROLE == K) * at][word] =
                     vector[at * SIZE / 4 + word];
@@ -53,8 +53,8 @@ struct Work {
 
     // Adds the products of the images at `a` and `b`.
     METHOD void multiply(const Job& job, int a, int b, unsigned limits) {
-        Factor<2 * EACH_M, A_ROLE, A_WIDTH> left;
-        Factor<EACH_N, B_ROLE, B_WIDTH> right;
+        Factor<StoredA, 2 * EACH_M, A_ROLE, A_WIDTH> left;
+        Factor<StoredB, EACH_N, B_ROLE, B_WIDTH> right;
         Matrices::offsets<A>(left.matrices, job.g, 0), Rows::offsets<A>(left.lines, job.m, lane() / 4);
         Matrices::offsets<B>(right.matrices, job.g, 0), Columns::offsets<B>(right.lines, job.n, lane() / 4);
         int in_a[TERMS], in_b[TERMS];

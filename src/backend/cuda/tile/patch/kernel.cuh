@@ -17,9 +17,9 @@ einfold_patch(const __grid_constant__ Arguments arguments) {
             uint4 at = corner(turn);
             bool has_terms = !HAS_EMPTY_STEPS || (at.w & 1);
             if (has_terms && (turn == 0 || STAGE_BYTES[A]))
-                Box<A, const Element>(p.a, at.x, at.w, stage).fetch(at.x >= p.last_corners[A]);
+                Box<A, const StoredA>(p.a, at.x, at.w, stage).fetch(at.x >= p.last_corners[A]);
             if (!IS_COPY && has_terms && (turn == 0 || STAGE_BYTES[B]))
-                Box<B, const Element>(p.b, at.y, at.w, stage).fetch(at.y >= p.last_corners[B]);
+                Box<B, const StoredB>(p.b, at.y, at.w, stage).fetch(at.y >= p.last_corners[B]);
         }
         commit_copies();
     };
@@ -40,8 +40,8 @@ einfold_patch(const __grid_constant__ Arguments arguments) {
         if (turn % (CORNERS / 2) == CORNERS / 4 && threadIdx.x >= THREADS - CORNERS / 2)
             find_corner(p, turn + CORNERS / 4 + THREADS - 1 - threadIdx.x);
 
-        int a = Box<A, const Element>(p.a, here.x, here.w, stage).image;
-        int b = Box<B, const Element>(p.b, here.y, here.w, stage).image;
+        int a = Box<A, const StoredA>(p.a, here.x, here.w, stage).image;
+        int b = Box<B, const StoredB>(p.b, here.y, here.w, stage).image;
         Box<C, Result> result(p.c, here.z, here.w | 1, 0);
         bool is_last = ONE_STEP || ++step == p.steps_each.value;
         // Where a sum takes several steps, a warp has at most one job, and keeps its sums from one to the next.

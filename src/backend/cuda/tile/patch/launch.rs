@@ -64,11 +64,17 @@ impl Header {
 
     fn types(&mut self, step: &Step, problem: &Problem, patching: &Patching) {
         let result = step.output.dtype;
-        let bits = ["unsigned short", "unsigned", "uint2", "uint4"];
+        let bits = ["unsigned char", "unsigned short", "unsigned", "uint2", "uint4"];
+        let [a, b] = [A, B].map(|tensor| patching.tensor(problem, tensor).dtype);
+        if a.is_byte() || b.is_byte() {
+            self.0 += include_str!("../kernel/bytes.cuh");
+        }
         for (dtype, name) in [
-            (step.inputs[0].access.dtype.name(), "Element"),
+            (a.name(), "StoredA"),
+            (b.name(), "StoredB"),
+            (problem.held.name(), "Element"),
             (result.name(), "Result"),
-            (bits[(patching.job.vectors[C].width * result.size()).ilog2() as usize - 1], "ResultBits"),
+            (bits[(patching.job.vectors[C].width * result.size()).ilog2() as usize], "ResultBits"),
             (problem.compute.real().name(), "Compute"),
             (problem.atom.map_or("f32", |atom| atom.accumulator), "Real"),
         ] {
@@ -155,9 +161,9 @@ impl Header {
 fn arguments(step: &Step, problem: &Problem, patching: &Patching, fields: &Fields) -> Arguments {
     let (knobs, mut arguments) = (&patching.knobs, Arguments::default());
     arguments.begin("Patch", "patch");
-    arguments.pointer("const Element", "a", step.inputs[usize::from(knobs.swapped)].access.place);
+    arguments.pointer("const StoredA", "a", step.inputs[usize::from(knobs.swapped)].access.place);
     arguments.pointer(
-        "const Element",
+        "const StoredB",
         "b",
         step.inputs[usize::from(!knobs.swapped && !problem.is_copy())].access.place,
     );

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::cuda::tile::atom::{Atom, Math};
+use crate::backend::cuda::tile::bytes::half_dtype;
 use crate::backend::cuda::tile::problem::{self, COUNT_LIMIT};
 use crate::backend::cuda::tile::tiling::ROLES;
 use crate::backend::gpu::{Schedule, parts};
@@ -56,6 +57,8 @@ pub(super) struct Problem {
     /// A copy has none.
     pub atom: Option<&'static Atom>,
     pub compute: DType,
+    /// The dtype of the inputs' elements in registers, where bytes take 16 bits.
+    pub held: DType,
 }
 
 impl Tensor {
@@ -74,8 +77,8 @@ impl Tensor {
 }
 
 impl Problem {
-    /// `None` unless `step` is a bare product of two tensors of one dtype, or a bare copy, and its tensors run
-    /// forwards. With `as_aligned`, every tensor counts as aligned, so that no address changes a sum.
+    /// `None` unless `step` is a bare product of two tensors of one dtype or with bytes, or a bare copy, and its
+    /// tensors run forwards. With `as_aligned`, every tensor counts as aligned, so that no address changes a sum.
     pub fn new(step: &Step, as_aligned: bool, hardware: &Hardware) -> Option<Problem> {
         let is_addressable =
             |access: &Access| access.strides.iter().all(|&stride| stride >= 0) && step.reach(access).1 < OFFSET_LIMIT;
@@ -89,10 +92,15 @@ impl Problem {
             && step.accesses().all(is_addressable);
         let (first, second) =
             (&step.inputs.first().filter(|_| suits)?.access, step.inputs.get(1).map(|input| &input.access));
-        let (dtype, is_half) = (first.dtype, matches!(first.dtype, DType::F16 | DType::BF16));
+        let dtype = match second {
+            Some(_) => half_dtype(step).unwrap_or(first.dtype),
+            _ if step.output.dtype.is_byte() => DType::U16,
+            _ => step.output.dtype,
+        };
+        let is_half = matches!(dtype, DType::F16 | DType::BF16) || first.dtype.is_byte();
         let math = if is_half { Math::Half } else { Math::Double };
         let atom = match second {
-            Some(second) if second.dtype == dtype && (is_half || dtype == step.compute) => {
+            Some(second) if step.inputs.len() == 2 && (is_half || [second.dtype, step.compute] == [dtype; 2]) => {
                 Some(Atom::find(problem::math(step, hardware).filter(|&own| own == math)?, dtype, hardware.arch)?)
             }
             None if is_copy(step) => None,
@@ -120,7 +128,7 @@ impl Problem {
             (!is_near, std::cmp::Reverse(lacking), nearest)
         });
         let extents = step.extents.iter().copied().collect();
-        Some(Problem { extents, roles, tensors, sides, loops, math, atom, compute: step.compute })
+        Some(Problem { extents, roles, tensors, sides, loops, math, atom, compute: step.compute, held: dtype })
     }
 
     pub fn is_copy(&self) -> bool {
@@ -148,7 +156,7 @@ impl Problem {
     }
 }
 
-/// Whether the step moves floating-point elements from one tensor to another, and changes none.
+/// Whether the step moves floating-point elements or bytes from one tensor to another, and changes none.
 fn is_copy(step: &Step) -> bool {
     let [input] = &step.inputs[..] else { return false };
     let dtype = input.access.dtype;
@@ -156,8 +164,11 @@ fn is_copy(step: &Step) -> bool {
         && step.term.is_identity()
         && !input.conjugate
         && input.access.place != step.output.place
-        && (dtype == step.output.dtype && dtype.real().is_float() && dtype.size() > 1)
-        && (step.compute == dtype.accumulator() && step.output.strides.iter().all(|&stride| stride > 0))
+        && match step.output.dtype {
+            DType::F16 | DType::BF16 if dtype.is_byte() => true,
+            own => own == dtype && (dtype == DType::U8 || (dtype.real().is_float() && !dtype.is_fp8())),
+        }
+        && (step.compute == step.output.dtype.accumulator() && step.output.strides.iter().all(|&stride| stride > 0))
 }
 
 /// The axes of a copy as columns and rows. The result and the input claim their fastest axes in turn, until there are

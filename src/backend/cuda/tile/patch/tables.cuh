@@ -57,7 +57,18 @@ template <int BYTES> DEVICE void load_words(unsigned* to, int at) {
         uint2 x = ((const uint2*)at_offset(at))[i];
         to[2 * i] = x.x, to[2 * i + 1] = x.y;
     } else if constexpr (BYTES % 4 == 0) FOR(i, BYTES / 4) to[i] = ((const unsigned*)at_offset(at))[i];
-    else *to = *(const unsigned short*)at_offset(at);
+    else if constexpr (BYTES == 2) *to = *(const unsigned short*)at_offset(at);
+    else *to = *(const unsigned char*)at_offset(at);
+}
+
+// Loads COUNT elements. Bytes are widened to 16 bits in the registers.
+template <class Stored, int COUNT> DEVICE void load_elements(unsigned* to, int at) {
+    if constexpr (sizeof(Stored) > 1) load_words<COUNT * sizeof(Stored)>(to, at);
+    else {
+        unsigned bytes[(COUNT + 3) / 4];
+        load_words<COUNT>(bytes, at);
+        FOR(pair, (COUNT + 1) / 2) to[pair] = widened(Stored{}, Element{}, bytes[pair / 2] >> pair % 2 * 16);
+    }
 }
 
 // Loads the set of WORDS words with this number from a table.
@@ -93,7 +104,7 @@ template <int ROLE, int LANES, int EACH> struct Side {
     // The offsets in a tensor's image, in bytes, of the indices that COUNT lanes from `lane` on have.
     template <int TENSOR, int COUNT = 1, bool MAY_PAD = true>
     DEVICE void offsets(int (&to)[COUNT * EACH], unsigned job, unsigned lane) {
-        constexpr int STRIDE = STRIDES[4 * TENSOR + ROLE], BYTES = TENSOR == C ? sizeof(Result) : sizeof(Element);
+        constexpr int STRIDE = STRIDES[4 * TENSOR + ROLE], BYTES = TENSOR == C ? sizeof(Result) : TENSOR == A ? sizeof(StoredA) : sizeof(StoredB);
         if constexpr (STRIDE >= 0) {
             FOR(i, COUNT * EACH) {
                 unsigned own = i / EACH * SPAN + distance(i % EACH);

@@ -17,7 +17,7 @@ use crate::backend::cuda::tests::{PLENTY, best, codes, random_product, skip, ste
 use crate::backend::cuda::tile::Math;
 use crate::backend::gpu::Schedule;
 use crate::program::{Epilogue, Estimate, Group, Input, Role, Step};
-use crate::types::DType::{BF16, C64};
+use crate::types::DType::{BF16, C64, F8E4M3, F8E5M2, I8, U8};
 use crate::types::Precision;
 
 /// A copy between the layouts of two tensors of a random product. Its result is argument 2, as a product's is.
@@ -32,13 +32,23 @@ fn random_copy(rng: &mut Rng, most: usize) -> Step {
     for axis in order {
         (output.strides[axis], next) = (next as isize, (next * extents[axis]).next_multiple_of(padding));
     }
-    Step::new(extents[..].into(), extents.len(), [Input::plain(input.clone())], output).canonical(0)
+    output.dtype = if input.dtype.is_byte() { rng.choice([input.dtype, BF16]).unwrap() } else { input.dtype };
+    let mut input = input.clone();
+    if output.dtype.is_byte() {
+        (input.dtype, output.dtype) = (U8, U8);
+    }
+    Step::new(extents[..].into(), extents.len(), [Input::plain(input)], output).canonical(0)
 }
 
 /// A product that the kernel takes. One in five has no columns.
 pub(crate) fn random_step(rng: &mut Rng, most: usize) -> Step {
     let mut step = Step { epilogue: Epilogue::default(), precision: Precision::Full, ..random_product(rng, most) };
     step.accesses_mut().flat_map(|access| &mut access.strides).for_each(|stride| *stride = stride.abs());
+    for input in step.inputs.iter_mut().filter(|input| input.access.dtype.size() == 2) {
+        if rng.u8(..3) == 0 {
+            input.access.dtype = rng.choice([I8, U8, F8E4M3, F8E5M2]).unwrap();
+        }
+    }
     if rng.u8(..5) == 0 {
         step.axes(Role::Right).collect::<Vec<_>>().into_iter().for_each(|axis| step.extents[axis] = 1);
     }
