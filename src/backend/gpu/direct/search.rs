@@ -18,7 +18,7 @@ const MOST_UNROLLED: usize = 1024;
 /// The longest sums that get straight-line code, and so a kernel for each length. A merge's length follows the extents.
 const MOST_UNROLLED_TERMS: usize = 32;
 const MOST_UNROLLED_PARTS: usize = 4;
-/// The most elements in a thread's vector.
+/// The most elements in a thread's vector, unless they are 8-bit numbers.
 const WIDEST_VECTOR: usize = 8;
 /// Where two inputs are contiguous along different reduced axes, so many lanes lie side by side along the second.
 const RIVAL_LANES: usize = 16;
@@ -27,6 +27,11 @@ const BYTES_IN_FLIGHT: usize = 128;
 const MOST_ITEMS_IN_FLIGHT: usize = 8;
 /// The plainest kernels have so many items in flight, or one.
 const PLAIN_ITEMS_IN_FLIGHT: usize = 4;
+
+/// The most elements in a thread's vector of this tensor, if it is aligned.
+fn widest_vector(access: &Access) -> usize {
+    if access.dtype.is_byte() { ALIGNMENT } else { (ALIGNMENT / access.dtype.size()).min(WIDEST_VECTOR) }
+}
 
 /// The step's tensors, largest first.
 fn by_size(step: &Step) -> SmallVec<[&Access; 6]> {
@@ -51,7 +56,7 @@ pub(in crate::backend::gpu) fn schedules(step: &Step, limits: &Limits) -> SmallV
     let (tensors, plain) = (by_size(step), is_launch_bound(step));
     let vector = |(access, axis): (&Access, usize)| {
         let others = access.strides.iter().enumerate().filter(|&(other, _)| other != axis);
-        let widest = if plain { 1 } else { (ALIGNMENT / access.dtype.size()).min(WIDEST_VECTOR) };
+        let widest = if plain { 1 } else { widest_vector(access) };
         1usize
             << others
                 .fold(widest | step.extents[axis], |bits, (_, stride)| bits | stride.unsigned_abs())
@@ -149,7 +154,7 @@ fn total_bytes(step: &Step, tiling: &Tiling) -> usize {
 /// Gives each thread a vector of the tensor, if it is contiguous and aligned.
 fn vectorise(tiling: &mut Tiling, access: &Access) {
     let mut trial = tiling.clone();
-    let mut wanted = widest(access).min(WIDEST_VECTOR);
+    let mut wanted = widest(access).min(widest_vector(access));
     for axis in fastest_first(&access.strides) {
         let inner = wanted.min(1 << tiling.extents[axis].trailing_zeros());
         trial.splits[axis].inner = trial.splits[axis].inner.max(inner);
@@ -231,9 +236,11 @@ fn grown(step: &Step, tensors: &[&Access], mut tiling: Tiling, mut factor: usize
 fn spread(step: &Step, tiling: &Tiling, schedule: &Schedule, plain: bool) -> Spread {
     let (across, chunk) = (schedule.lanes, schedule.chunk / schedule.run);
     let terms_first = across > 1 && across.is_power_of_two() && tiling.order[0] >= step.kept;
-    let loaded: usize =
-        step.inputs.iter().map(|i| tiling.elements(&i.access.strides) * i.access.dtype.size().max(4)).sum();
-    let in_flight = (BYTES_IN_FLIGHT / loaded.max(1)).clamp(1, MOST_ITEMS_IN_FLIGHT).min(chunk.div_ceil(across));
+    // A 16-bit element counts as the word that it becomes. Bytes stay packed until they are used.
+    let weight = |access: &Access| if access.dtype.is_byte() { 1 } else { access.dtype.size().max(4) };
+    let loaded: usize = step.inputs.iter().map(|i| tiling.elements(&i.access.strides) * weight(&i.access)).sum();
+    let most = MOST_ITEMS_IN_FLIGHT << u8::from(step.inputs.iter().any(|input| input.access.dtype.is_byte()));
+    let in_flight = (BYTES_IN_FLIGHT / loaded.max(1)).clamp(1, most).min(chunk.div_ceil(across));
     let unroll = if plain && in_flight < PLAIN_ITEMS_IN_FLIGHT {
         1
     } else if plain {

@@ -90,6 +90,8 @@ pub(crate) enum Op {
     UnpackF16,
     /// The e4m3 in the byte of a word that the second operand numbers, as f32.
     UnpackE4m3,
+    /// The low byte of a word, as f32. It is signed if the second operand is 0x80, and unsigned if that is 0.
+    UnpackByte,
     /// Two f32, rounded to the nearest f16, in one word.
     PackF16,
     /// Two f32, rounded to the nearest bf16, in one word.

@@ -110,6 +110,10 @@ impl<'b> Value<'b> {
             _ if self.re.ty.is_float() && dtype.is_integer() && !matches!(dtype, DType::U32 | DType::U64) => {
                 Value::real(dtype, self.re.call(Op::Cast, ty.signed(), &[]).cast(ty))
             }
+            _ if self.dtype.is_byte() && dtype == DType::F32 => {
+                let sign = self.re.like(if self.dtype == DType::I8 { 0x80usize } else { 0 });
+                Value::real(dtype, self.re.call(Op::UnpackByte, ty, &[sign]))
+            }
             _ if self.dtype.is_signed_integer() && ty == Ty::U64 => {
                 Value::real(dtype, self.exact().cast(Ty::I64).cast(ty))
             }

@@ -48,6 +48,13 @@ const UNPACK_E4M3: &str = r#"__device__ __forceinline__ float unpack_e4m3(unsign
 }
 "#;
 
+/// A byte under the exponent of 2²³ adds itself to that number. The instruction that converts is eight times as slow as an
+/// addition.
+const UNPACK_BYTE: &str = r#"__device__ __forceinline__ float unpack_byte(unsigned word, unsigned sign) {
+  return __uint_as_float((word & 0xff) ^ (0x4b000000 | sign)) - (8388608.0f + sign);
+}
+"#;
+
 const PACK_F16: &str = r#"__device__ __forceinline__ unsigned pack_f16(float low, float high) {
   unsigned word;
   asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
@@ -211,6 +218,7 @@ impl Dialect for Cuda<'_> {
             Op::IsNan => self.helper("is_nan", IS_NAN),
             Op::UnpackF16 => self.helper("unpack_f16", UNPACK_F16),
             Op::UnpackE4m3 => self.helper("unpack_e4m3", UNPACK_E4M3),
+            Op::UnpackByte => self.helper("unpack_byte", UNPACK_BYTE),
             Op::PackF16 => self.helper("pack_f16", PACK_F16),
             Op::PackBf16 => self.helper("pack_bf16", PACK_BF16),
             Op::Abs => pick("fabsf", "fabs"),

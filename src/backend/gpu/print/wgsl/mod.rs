@@ -151,6 +151,7 @@ impl Dialect for Wgsl<'_> {
             Op::MultiplyHigh => library("high"),
             Op::IsNan => library("is_nan"),
             Op::UnpackE4m3 => library("unpack_e4m3"),
+            Op::UnpackByte => return format!("f32(i32(({0} & 0xffu) ^ {1}) - i32({1}))", operands[0], operands[1]),
             Op::PackF16 => library("pack_f16"),
             Op::PackBf16 => library("pack_bf16"),
             Op::Exp => library("exp"),
