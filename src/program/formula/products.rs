@@ -148,11 +148,29 @@ impl Draft {
             && DType::promote([node.compute, compute]) == compute
             && node.term.as_join() == Some(Binary::Multiply)
             && node.inputs.iter().all(|read| DType::promote([self.dtype(read.value), node.compute]) == node.compute);
+        let is_exact = compute == DType::I64 && self.is_made_of_bytes(at, true);
         let is_multiplicative = matches!(
             node.term.ops(),
             [] | [Op::Binary(Binary::Multiply | Binary::Divide, ..) | Op::Unary(Unary::Negate, _)]
         );
-        is_multiplicative && node.reducer == Reducer::Sum && (self.fits(at, compute) || widens)
+        is_multiplicative && node.reducer == Reducer::Sum && (self.fits(at, compute) || widens || is_exact)
+    }
+
+    /// Whether the node is an i32 that a byte is cast to, or with `may_multiply` a product of two bytes. Neither wraps.
+    fn is_made_of_bytes(&self, at: usize, may_multiply: bool) -> bool {
+        let node = &self.graph.nodes[at];
+        let is_byte = |value: usize| {
+            matches!(self.dtype(value), DType::I8 | DType::U8)
+                || (may_multiply && self.writer(value).is_some_and(|writer| self.is_made_of_bytes(writer, false)))
+        };
+        let has_form = match node.inputs[..] {
+            [_] => node.term.is_identity(),
+            _ => may_multiply && node.term.as_join() == Some(Binary::Multiply),
+        };
+        has_form
+            && self.fits(at, DType::I32)
+            && !self.reduces(node)
+            && node.inputs.iter().all(|read| is_byte(read.value))
     }
 
     /// Adds the nodes of `product`. The factors that have no summed mode are applied to the sum.
