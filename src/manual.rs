@@ -13,6 +13,7 @@ pages! {
     blocks: "../docs/blocks.md",
     cpu: "../docs/cpu.md",
     devices: "../docs/devices.md",
+    eight_bits: "../docs/eight-bits.md",
     formulas: "../docs/formulas.md",
     planner: "../docs/planner.md",
     semantics: "../docs/semantics.md",

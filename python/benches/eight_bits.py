@@ -1,7 +1,11 @@
 """Times products of 8-bit matrices on CUDA, beside PyTorch's own calls for them and einfold's products in bfloat16."""
 
 import argparse
+import functools
+import json
+import statistics
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +17,10 @@ import einfold
 BLOCK = 128
 
 
-def report(title: str, calls: dict[str, Callable[[], Any]]) -> None:
+def report(title: str, calls: dict[str, Callable[[], Any]]) -> list[float]:
     times = median_seconds(list(calls.values()), lambda _: torch.cuda.synchronize())
     print(f"{title:28}" + "".join(f"{name:>18} {1e6 * own:7.1f}" for name, own in zip(calls, times, strict=True)))
+    return times
 
 
 def squares(side: int) -> None:
@@ -46,14 +51,31 @@ def quantised(rows: int, side: int) -> None:
     report(f"{rows} rows by a weight", calls)
 
 
+def gain(case: dict[str, Any]) -> float:
+    """How many times as fast a case of a suite is with e4m3 operands as with bfloat16 ones. Both give bfloat16."""
+    narrow = [torch.randn(shape, device="cuda").to(torch.float8_e4m3fn) for shape in case["shapes"]]
+    forms = {"e4m3": narrow, "bfloat16": [operand.bfloat16() for operand in narrow]}
+    calls: dict[str, Callable[[], Any]] = {
+        name: functools.partial(einfold.einsum, case["expr"], *operands) for name, operands in forms.items()
+    }
+    got, expected = (call().float() for call in calls.values())
+    assert (got - expected).norm() <= expected.norm() / 128, case["id"]
+    seconds, wide_seconds = report(case["id"], calls)
+    return wide_seconds / seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=8192)
-    side = parser.parse_args().side
+    parser.add_argument("--suite", type=Path, help="also time these cases in e4m3 and in bfloat16")
+    args = parser.parse_args()
     print("microseconds")
-    squares(side)
+    squares(args.side)
     for rows in (1, 16, 128, 1024):
-        quantised(rows, side)
+        quantised(rows, args.side)
+    if args.suite:
+        gains = [gain(case) for case in json.loads(args.suite.read_text())]
+        print(f"e4m3 against bfloat16: geometric mean {statistics.geometric_mean(gains):.3f}, worst {min(gains):.2f}")
 
 
 if __name__ == "__main__":

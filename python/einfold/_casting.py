@@ -118,7 +118,7 @@ def widened(operands: Sequence[Any], out: Any, dtype: Any) -> Any:
 
 
 def unconverted(operands: Sequence[Any], out: Any, dtype: Any, casting: str) -> str | None:
-    """The name of the dtype that `dtype` or `out` asks for, if 8-bit numbers are involved and need no conversion for it.
+    """The name of the dtype that `dtype` or `out` asks for, if 8-bit numbers need no conversion for it.
 
     The engine then widens the operands as it reads them, or rounds its result to an 8-bit float.
     """

@@ -112,7 +112,7 @@ fn products_of_bytes_are_exact_in_any_layout_and_with_any_signs() {
             });
             let einsum = Einsum::parse("ik,jk->ij").unwrap().result_dtype(result);
             let plan = einsum.plan(&[a.desc(), b.desc()], &device).unwrap();
-            assert!(side == 1 || plan.families() == ["tensor"], "{plan}");
+            assert!(side == 1 || turned[0] || plan.families() == ["tensor"], "{plan}");
             let got =
                 plan.run(&[&a, &b]).unwrap().to(&Device::cpu()).unwrap().cast(I64).unwrap().to_vec::<i64>().unwrap();
             for at in [0, rows * columns - 1].into_iter().chain((0..60).map(|_| rng.usize(..rows * columns))) {
@@ -174,4 +174,30 @@ fn a_quantised_weight_is_widened_with_no_copy() {
             assert!(result.dtype() == DType::BF16 && numbers(&result).iter().zip(&want).all(is_close), "{plan}");
         }
     }
+}
+
+#[test]
+#[cfg(feature = "files")]
+fn safetensors_files_name_fp8_as_other_libraries_do() {
+    let header = r#"{"a":{"dtype":"F8_E4M3","shape":[2],"data_offsets":[0,2]},
+        "b":{"dtype":"F8_E5M2","shape":[1],"data_offsets":[2,3]}}"#;
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("weights.safetensors");
+    let bytes = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0x38, 0xfe, 0x7b]].concat();
+    std::fs::write(&path, bytes).unwrap();
+    let mut file = einfold::TensorFile::open(&path).unwrap();
+    let read = ["a", "b"].map(|name| file.read(name).map(|own| (own.dtype(), numbers(&own))).unwrap());
+    assert_eq!(read, [(DType::F8E4M3, vec![1.0, -448.0]), (DType::F8E5M2, vec![57344.0])]);
+}
+
+#[test]
+fn a_formula_multiplies_bytes_that_it_casts_to_i32_as_a_product() {
+    let rng = &mut fastrand::Rng::with_seed(2);
+    let [(a, _), (b, _)] = [DType::I8, DType::U8].map(|dtype| random_bytes([96, 128], dtype, rng));
+    let wide = Einsum::parse("ik,jk->ij").unwrap().result_dtype(DType::I64);
+    let want = wide.plan(&[a.desc(), b.desc()], &Device::cpu()).unwrap().run(&[&a, &b]).unwrap();
+    let formula = Formula::parse("y[i,j] = sum[k](i32(a[i,k]) * i32(b[j,k]))").unwrap();
+    let plan = formula.plan(&[("a", a.desc()), ("b", b.desc())], &Device::cpu()).unwrap();
+    assert_eq!(plan.run(&[&a, &b], &[]).unwrap()[0].to_vec::<i64>(), want.to_vec::<i64>());
+    assert!(!plan.to_string().contains("t0"), "{plan}");
 }

@@ -35,7 +35,7 @@ impl Case {
     pub fn large_product(dice: &mut Dice) -> Case {
         use DType::*;
         let (expression, shapes) = Network::matrices(dice).spell(dice);
-        let dtype = dice.pick(&[F32, F32, F32, F16, BF16, BF16, F64, C64, I32]);
+        let dtype = dice.pick(&[F32, F32, F32, F16, BF16, BF16, F64, C64, I32, F8E4M3, I8]);
         let operands = operands(dice, &shapes, Some(dtype));
         Case::with_target(dice, expression, operands)
     }

@@ -26,6 +26,8 @@ pub struct Oracle {
     buffers: Vec<(isize, Vec<Value>)>,
     /// How many times a plan may round a partial result to bf16.
     intermediates: usize,
+    /// Whether two operands are fp8, and the product is large enough for the instructions that sum those with 14 bits.
+    may_truncate: bool,
 }
 
 impl Oracle {
@@ -56,7 +58,10 @@ impl Oracle {
         let summed: Vec<Axis> = axes.into_values().collect();
         // An axis that not every operand moves along can be summed before the last product.
         let summed_early = summed.iter().any(|axis| axis.strides.contains(&0));
+        let terms: f64 = kept.iter().chain(&summed).map(|axis| axis.extent as f64).product();
+        let fp8 = operands.iter().filter(|x| matches!(x.dtype, DType::F8E4M3 | DType::F8E5M2)).count();
         Oracle {
+            may_truncate: fp8 >= 2 && terms >= f64::from(1 << 27),
             shape: kept.iter().map(|axis| axis.extent).collect(),
             dtype: result_type(operands),
             kept,
@@ -142,6 +147,7 @@ impl Oracle {
         };
         let bound =
             (8.0 + 4.0 * self.buffers.len() as f64 + (terms as f64).sqrt().min(256.0)) * epsilon * magnitude + stored;
+        let bound = bound + if self.may_truncate { magnitude / 64.0 } else { 0.0 };
         let overflowed = self.dtype == DType::F16 && want.norm() + bound > 65504.0 && got.re == want.re * f64::INFINITY;
         let good = if want.is_finite() {
             (got - want).norm() <= bound || overflowed
