@@ -1,7 +1,5 @@
 //! The two 8-bit floats of the OCP standard, and their conversions.
 
-use super::DType;
-
 /// The layout of an 8-bit float: a sign, an exponent and a fraction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Fp8 {
@@ -18,10 +16,11 @@ impl Fp8 {
     pub const NAN: u32 = 0x7f;
 
     /// The format of `dtype`, if it is an 8-bit float.
-    pub const fn of(dtype: DType) -> Option<Fp8> {
+    #[cfg(any(feature = "cuda", feature = "wgpu", test))]
+    pub const fn of(dtype: super::DType) -> Option<Fp8> {
         match dtype {
-            DType::F8E4M3 => Some(Fp8::E4M3),
-            DType::F8E5M2 => Some(Fp8::E5M2),
+            super::DType::F8E4M3 => Some(Fp8::E4M3),
+            super::DType::F8E5M2 => Some(Fp8::E5M2),
             _ => None,
         }
     }

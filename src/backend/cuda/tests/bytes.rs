@@ -147,7 +147,9 @@ fn the_model_picks_the_form_that_suits() {
     for expression in ["igk,jgk->ij", "igk,gkj->ij"] {
         assert!(calls(product(expression, 8192, [I8, I8, I32]), "k32.s32.s8.s8"));
         assert!(calls(product(expression, 8192, [F8E4M3, F8E4M3, BF16]), "k32.f32.e4m3.e4m3"));
-        assert!(calls(product(expression, 32, [BF16, F8E4M3, BF16]), "widened(f8e4m3{}"));
+        let skinny = best(&model, product(expression, 32, [BF16, F8E4M3, BF16]));
+        assert!(codes(&model, &skinny).any(|code| code.source().contains("mma")), "{skinny:?}");
+        assert!(skinny.estimate.workspace < 8192 * 8192 / 2, "{skinny:?}");
     }
     let mut quantised = product("igk,jgk->ij", 32, [BF16, I8, BF16]);
     quantised.extents = [32, 8192, 64, 128].into_iter().collect();
