@@ -95,16 +95,20 @@ impl Model {
     pub fn reviewed(&self, group: &Group, library: bool) -> Option<Quotes> {
         // Every tensor counts as aligned, so that no address changes a sum.
         let mut aligned = self.doubtful(group)?.clone();
+        let is_shifted = aligned.inputs.iter().any(|input| !input.access.aligned);
         aligned.accesses_mut().for_each(|access| access.aligned = true);
         let (step, group) = (&aligned, &Group::single(aligned.clone()));
         let key = (group.clone(), library);
-        self.reviews.get(&key).or_else(|| {
+        let quotes = self.reviews.get(&key).or_else(|| {
             let first = self.rough_quote(group, Allowance { workspace: usize::MAX, library })?;
             let quotes =
                 self.review(step, &first, quote::quotes(group, library, &self.hardware, &self.limits), library)?;
             self.reviews.insert(key, quotes.clone(), 1);
             Some(quotes)
-        })
+        })?;
+        // The 8-bit instructions cannot read pairs of bytes at any address, and need a copy that these quotes may lack.
+        let takes_pairs = |quote: &Quote| matches!(quote.engine, Engine::Tensor { math: Math::Bytes, .. });
+        (!is_shifted || !quotes.iter().any(takes_pairs)).then_some(quotes)
     }
 
     /// The quote with the lowest price that the allowance covers; failing that, the one with the least workspace. A

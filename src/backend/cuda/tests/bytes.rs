@@ -151,6 +151,9 @@ fn the_model_picks_the_form_that_suits() {
         assert!(codes(&model, &skinny).any(|code| code.source().contains("mma")), "{skinny:?}");
         assert!(skinny.estimate.workspace < 8192 * 8192 / 2, "{skinny:?}");
     }
+    let mut shifted = product("igk,gkj->ij", 32, [F8E4M3, F8E4M3, BF16]);
+    shifted.inputs.iter_mut().for_each(|input| input.access.aligned = false);
+    assert!(model.operations(&best(&model, shifted)).is_some());
     let mut quantised = product("igk,jgk->ij", 32, [BF16, I8, BF16]);
     quantised.extents = [32, 8192, 64, 128].into_iter().collect();
     for (access, strides) in quantised.accesses_mut().zip([[8192, 0, 128, 1], [0, 8192, 128, 1], [8192, 1, 0, 0]]) {
