@@ -113,6 +113,9 @@ impl<'a, Descs: Iterator<Item = &'a TensorDesc> + Clone> Request<'a, Descs> {
     fn draft(&self, constants: &[(usize, &einfold::Tensor)]) -> Outcome<Draft> {
         let inputs: Vec<_> = self.inputs.clone().cloned().collect();
         let (einsum, all) = (Einsum::parse(self.expression)?, |is: fn(&TensorDesc) -> bool| inputs.iter().all(is));
+        // The options come first, since they may name the result's dtype.
+        let Configured { einsum, max_bytes, soft_limit, searches } =
+            Configured::new(einsum, inputs.len() + constants.len(), self.options)?;
         let layout = match &self.target {
             Target::Like(output) => ResultLayout::Like(output.clone()),
             Target::Order(b'K') if constants.is_empty() && !all(TensorDesc::is_row_major) => {
@@ -125,7 +128,7 @@ impl<'a, Descs: Iterator<Item = &'a TensorDesc> + Clone> Request<'a, Descs> {
         let einsum = einsum.result_layout(layout).specialize(false);
         let einsum = constants.iter().fold(einsum, |einsum, &(position, tensor)| einsum.constant(position, tensor));
         Ok(Draft {
-            configured: Configured::new(einsum, inputs.len() + constants.len(), self.options)?,
+            configured: Configured { einsum, max_bytes, soft_limit, searches },
             constants: constants.iter().map(|(_, tensor)| tensor.desc()).collect(),
             expression: self.expression.into(),
             options: self.options.into(),

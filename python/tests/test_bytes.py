@@ -35,6 +35,13 @@ def test_numpy_results_are_bfloat16_unless_asked_for(name: str) -> None:
     assert einfold.einsum("ij,jk->ik", a, MATRIX.astype(np.float16)).dtype == np.float16
 
 
+def test_a_result_of_another_dtype_keeps_the_operands_order() -> None:
+    a = np.asfortranarray(MATRIX, np.int8)
+    result = einfold.einsum("ij,jk->ik", a, a, dtype=np.int32)
+    np.testing.assert_array_equal(result, SQUARE.astype(np.int32), strict=True)
+    assert result.flags.f_contiguous
+
+
 def test_bytes_are_summed_in_a_wider_integer_with_no_copy() -> None:
     rng = np.random.default_rng(1)
     a, b = rng.integers(-128, 128, (8, 1 << 15), np.int8), rng.integers(0, 256, (8, 1 << 15), np.uint8)

@@ -95,7 +95,7 @@ def test_jaxs_own_keywords_and_dtypes() -> None:
 
 
 def test_dtypes_that_the_engine_lacks_go_to_jax() -> None:
-    x = jnp.arange(4).reshape(2, 2).astype(jnp.float8_e4m3fn)
+    x = jnp.arange(4).reshape(2, 2).astype(jnp.float8_e4m3fnuz)
     result = einsum("ij,jk", x, x, preferred_element_type="f4", out=None, out_sharding=None)
     assert_allclose(result, np.array([[2, 3], [6, 11]], "f4"), strict=True)
     assert einsum("ij->ji", x.astype("f4"), preferred_element_type=x.dtype).dtype == x.dtype
