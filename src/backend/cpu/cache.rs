@@ -111,10 +111,18 @@ pub(super) fn l2_bytes() -> usize {
     CACHES.l2_bytes.min(USUAL.l2_bytes)
 }
 
-/// The bytes of a panel of blocks that should stay in the L2 cache: a little under half of it. Products gain from a
-/// cache that is larger than usual, as they pack their other input less often.
+/// The bytes of a panel of blocks that should stay in the L2 cache: a little under half of it.
+pub(super) fn usual_panel_bytes() -> usize {
+    panel_of(l2_bytes())
+}
+
+/// The same for all of a cache that is larger than usual. Products gain from it, as they pack their other input less often.
 pub(super) fn l2_panel_bytes() -> usize {
-    CACHES.l2_bytes.min(4 * USUAL.l2_bytes) / 16 * 7
+    panel_of(CACHES.l2_bytes.min(4 * USUAL.l2_bytes))
+}
+
+fn panel_of(cache_bytes: usize) -> usize {
+    cache_bytes / 16 * 7
 }
 
 #[cfg(test)]

@@ -22,7 +22,8 @@ pub(super) fn whole(shape: &[usize], rng: &mut fastrand::Rng) -> Tensor {
 fn plan(formula: Formula, tensors: &[(&str, &[usize], DType)]) -> einfold::FormulaPlan {
     let descs: Vec<_> =
         tensors.iter().map(|(name, shape, dtype)| (*name, TensorDesc::new(shape, *dtype).unwrap())).collect();
-    formula.plan(&descs, &Device::cpu()).unwrap()
+    // Each thread has a workspace of its own.
+    formula.plan(&descs, &Device::cpu_with_threads(16).unwrap()).unwrap()
 }
 
 #[test]

@@ -5,7 +5,9 @@
 use super::lookahead::FEW_USES;
 use super::microkernel::{CHAINED_SUMS, VectorAxis};
 use super::plan::{A, B, BATCH, C, COLUMNS, OWNERS, Plan, ROWS, TERMS, accesses, lane_bundle, nearest};
-use crate::backend::cpu::cache::{LINE, l1_block_bytes, l1_way_bytes, l1_ways, l2_bytes, l2_panel_bytes};
+use crate::backend::cpu::cache::{
+    LINE, l1_block_bytes, l1_way_bytes, l1_ways, l2_bytes, l2_panel_bytes, usual_panel_bytes,
+};
 use crate::backend::cpu::prefetch::is_far;
 use crate::backend::cpu::tiling::{BlockShape, Cut, Tiling, leading_run};
 use crate::program::{Access, Step};
@@ -66,8 +68,12 @@ const SHARING_BYTES: usize = 16;
 ///
 /// Large matrices that are interleaved must be packed several at a time. Their panels may spill into the L3 cache,
 /// since gathering them again would cost more.
-pub(super) fn panel_bytes(bytes: f64, entries: usize, along: VectorAxis) -> usize {
-    let most = l2_panel_bytes() * if along == VectorAxis::Columns { entries.min(MOST_INTERLEAVED) } else { 1 };
+///
+/// A panel that `keeps_sums` fills up whatever its inputs are. It takes no more of a large cache, or every thread's
+/// workspace would grow with that.
+pub(super) fn panel_bytes(bytes: f64, entries: usize, along: VectorAxis, keeps_sums: bool) -> usize {
+    let usual = usual_panel_bytes() * if along == VectorAxis::Columns { entries.min(MOST_INTERLEAVED) } else { 1 };
+    let most = if keeps_sums { usual } else { usual.max(l2_panel_bytes()) };
     most.min(bytes as usize / PANEL_DIVISOR).max(l1_block_bytes())
 }
 
@@ -254,7 +260,7 @@ impl<'a> Cutter<'a> {
         let vectors = self.plan.tilings[COLUMNS].cuts[0].extent.div_ceil(lanes);
         let entries = self.shape(BATCH, self.fitting(self.totals), 1);
         let element = entries * size;
-        let panel = panel_bytes(self.step.bytes(), entries, VectorAxis::Columns) / element;
+        let panel = panel_bytes(self.step.bytes(), entries, VectorAxis::Columns, false) / element;
         // With few rows `B` is read only once, and long runs matter more than long sums.
         let has_few_rows = m <= FEW_USES && nearest(&self.plan.tilings[COLUMNS], self.tensors[B]) == 1;
         let (streams, fitting) = (has_few_rows && self.read_once[B], l1_block_bytes() / element / n);

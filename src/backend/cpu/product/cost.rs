@@ -180,9 +180,9 @@ impl Plan {
         self.split = SplitK::new(counts[TERMS], blocks.div_ceil(BLOCKS_A_TASK), result_bytes, cycles);
         self.packed[C] |= self.split.parts > 1 || cascade::levels(counts[TERMS]) > 1;
 
-        let panel = panel_bytes(total_bytes, self.tilings[BATCH].volume(), self.along);
         let even = |count: usize, most: usize| count.div_ceil(count.div_ceil(most.max(1)));
         let keeps_sums = self.packed[C] && counts[TERMS] > 1;
+        let panel = panel_bytes(total_bytes, self.tilings[BATCH].volume(), self.along, keeps_sums);
         let [across, down] = if self.shares {
             let panel = SHARED_BYTES.min(total_bytes as usize / SHARED_DIVISOR);
             // A panel of sums is about square.
