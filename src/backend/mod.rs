@@ -205,3 +205,7 @@ pub(crate) trait Executable: Any + Send + Sync {
         unsafe { self.run_in(arguments, scalars, None) }
     }
 }
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use crate::backend::gcd;
 use crate::program::{Access, Step};
 
 /// The most tensors in a step, with the epilogue's inputs and the output.
@@ -144,10 +145,6 @@ pub(super) fn grow(step: &Step, most: usize) -> Tiling {
         volume *= cut.block;
     }
     tiling
-}
-
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 pub(super) fn volume(shape: &[(usize, usize)]) -> usize {

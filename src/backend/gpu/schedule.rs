@@ -5,6 +5,7 @@
 
 use smallvec::SmallVec;
 
+use crate::backend::gcd;
 use crate::program::{Access, Step};
 
 /// A reduced axis, and how many of its coordinates one block of terms spans. A block may reach past the axis's end.
@@ -251,10 +252,6 @@ struct Padding {
     short_row: Option<usize>,
     /// That axis and the positions from one row to the next, if they are more than a row's.
     pitch: Option<(usize, usize)>,
-}
-
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 fn lcm(a: usize, b: usize) -> usize {

@@ -32,6 +32,7 @@ impl Source {
             include_str!("../tile/kernel/mbarrier.cuh"),
             include_str!("../tile/kernel/loader_tma.cuh"),
             include_str!("../tile/kernel/wgmma.cuh"),
+            include_str!("../tile/kernel/integers.cuh"),
             include_str!("tensors.cuh"),
             &self.generated,
             include_str!("ring.cuh"),

@@ -3,15 +3,6 @@
 // Of a tile, a thread has two rows that are 8 apart, and two neighbouring columns of every 8. Its element `[n][i]` is in
 // its row `i / 2`, and in its column `8 * n + i % 2`.
 
-typedef signed char i8;
-typedef short i16;
-typedef int i32;
-typedef long long i64;
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef unsigned u32;
-typedef unsigned long long u64;
-
 enum Kind { SUM, EXTREME, BEST, ONLINE, STORED };
 constexpr int BATCH_AXES = 3, PANEL = 64;
 

@@ -1,13 +1,5 @@
 // Integers and 8-bit floats as elements, and the widening of bytes to 16-bit floats.
 
-typedef signed char i8;
-typedef short i16;
-typedef int i32;
-typedef long long i64;
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef unsigned u32;
-typedef unsigned long long u64;
 struct f8e4m3 { unsigned char bits; };
 struct f8e5m2 { unsigned char bits; };
 

@@ -213,7 +213,7 @@ impl Spec {
 pub(crate) fn source(spec: &Spec) -> String {
     let mut writer = Writer { spec, text: PRELUDE.into(), helpers: Vec::new() };
     if spec.tensors.iter().any(|tensor| tensor.dtype.is_integer() || tensor.dtype.is_fp8()) {
-        writer.text += include_str!("bytes.cuh");
+        writer.text += concat!(include_str!("integers.cuh"), include_str!("bytes.cuh"));
     }
     writer.tile();
     emit!(writer, "{}", spec.layout);

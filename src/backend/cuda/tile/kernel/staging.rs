@@ -17,11 +17,11 @@ const SAMPLES: usize = 3;
 pub(crate) fn cycles(offsets: &[usize], width: usize) -> usize {
     let together = BANK_BYTES / width.max(4);
     let worst = |offsets: &[usize]| {
-        let mut words = offsets.iter().map(|offset| offset / width.max(4)).collect::<Vec<_>>();
+        let (mut words, mut banks) = ([0; 32], [0; 32]);
+        words.iter_mut().zip(offsets).for_each(|(word, offset)| *word = offset / width.max(4));
+        let words = &mut words[..offsets.len()];
         words.sort_unstable();
-        words.dedup();
-        let mut banks = [0; 32];
-        words.iter().for_each(|word| banks[word % together] += 1);
+        words.chunk_by(|x, y| x == y).for_each(|same| banks[same[0] % together] += 1);
         banks.into_iter().max().unwrap_or(0)
     };
     offsets.chunks(together).map(worst).sum()

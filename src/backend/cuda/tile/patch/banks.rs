@@ -4,12 +4,12 @@ use super::image::{Gaps, Image, Run};
 use super::patching::Patching;
 use super::problem::{PerAxis, Problem};
 use crate::backend::cuda::hardware::Hardware;
+use crate::backend::cuda::tile::kernel::staging;
 use crate::backend::cuda::tile::problem::{A, B, C};
 use crate::backend::cuda::tile::tiling::{K, M, N};
-use crate::backend::gpu::timing::{LINE, WARP};
+use crate::backend::gpu::timing::WARP;
 use crate::program::ALIGNMENT;
 
-const BANKS: usize = 32;
 /// The accesses that stand for all those to an image.
 const SAMPLES: usize = 3;
 /// A larger image is taken if it brings the cycles down to this share.
@@ -69,23 +69,16 @@ impl Samples {
         }
     }
 
-    /// The mean cycles of an access: the most words that one bank serves, for each part of the warp that is served at
-    /// once.
+    /// The mean cycles of an access.
     fn cycles(&self, strides: &PerAxis) -> f64 {
         let offset = |at: &PerAxis| at.iter().zip(strides).map(|(x, stride)| x * stride).sum::<usize>() * self.size;
-        let (together, mut cycles) = ((LINE / self.bytes).min(WARP), 0);
+        let mut cycles = 0;
         for (groups, lanes) in self.groups.iter().zip(&self.lanes) {
             let (groups, lanes) = (groups.each_ref().map(offset), lanes.each_ref().map(offset));
-            let mut words: [usize; WARP] =
-                std::array::from_fn(|lane| (groups[lane / 4] + lanes[lane % 4]) / self.bytes.max(4));
-            for words in words.chunks_mut(together) {
-                words.sort_unstable();
-                let mut banks = [0; BANKS];
-                words.chunk_by(|x, y| x == y).for_each(|same| banks[same[0] % together] += 1);
-                cycles += banks.into_iter().max().unwrap_or(1);
-            }
+            let offsets: [usize; WARP] = std::array::from_fn(|lane| groups[lane / 4] + lanes[lane % 4]);
+            cycles += staging::cycles(&offsets, self.bytes);
         }
-        f64::from(cycles) / SAMPLES as f64
+        cycles as f64 / SAMPLES as f64
     }
 }
 

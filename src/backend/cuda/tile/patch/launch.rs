@@ -67,7 +67,7 @@ impl Header {
         let bits = ["unsigned char", "unsigned short", "unsigned", "uint2", "uint4"];
         let [a, b] = [A, B].map(|tensor| patching.tensor(problem, tensor).dtype);
         if a.is_byte() || b.is_byte() {
-            self.0 += include_str!("../kernel/bytes.cuh");
+            self.0 += concat!(include_str!("../kernel/integers.cuh"), include_str!("../kernel/bytes.cuh"));
         }
         for (dtype, name) in [
             (a.name(), "StoredA"),
