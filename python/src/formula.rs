@@ -4,7 +4,7 @@
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use einfold::{Formula, Output, Precision, Scalar, TensorDesc, ViewMut};
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyComplex;
 
@@ -92,7 +92,13 @@ pub fn as_outputs<'a>(sinks: &'a mut [ViewMut<'_>]) -> Vec<&'a mut dyn Output> {
 fn scalars(numbers: &[Bound<'_, PyAny>]) -> PyResult<Vec<Scalar>> {
     let scalar = |number: &Bound<'_, PyAny>| match number.cast::<PyComplex>() {
         Ok(complex) => Ok(Scalar::complex(complex.real(), complex.imag())),
-        Err(_) if number.is_instance_of::<pyo3::types::PyInt>() => number.extract::<i64>().map(Scalar::from),
+        Err(_) if number.is_instance_of::<pyo3::types::PyInt>() => {
+            number.extract::<i64>().map(Scalar::from).map_err(|_| {
+                PyOverflowError::new_err(format!(
+                    "the operand {number} does not fit i64; give a float or a NumPy scalar"
+                ))
+            })
+        }
         Err(_) => number.extract::<f64>().map(Scalar::from),
     };
     numbers.iter().map(scalar).collect()

@@ -67,6 +67,11 @@ def test_numpy_arrays_with_any_strides_numbers_and_several_results() -> None:
     np.testing.assert_allclose(scores, given["Q"] @ given["K"].T * 2)
     assert "{S" in f.explain(**given, scale=1.0)
     assert einfold.formula("y = sum[i](i * n)", extents={"i": 4})(n=2) == 12
+    scaled = einfold.formula("y[i] = a[i] * s")
+    with pytest.raises(ValueError, match="300 does not fit i8"):
+        scaled(a=np.ones(2, np.int8), s=300)
+    with pytest.raises(OverflowError, match=f"{10**20} does not fit i64"):
+        scaled(a=np.ones(2), s=10**20)
 
 
 def test_constant_positions_serve_every_shape_and_dtype() -> None:

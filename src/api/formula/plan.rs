@@ -43,7 +43,7 @@ impl FormulaPlan {
     ///
     /// # Errors
     /// [`Error::InputCount`], [`Error::OperandMismatch`] and [`Error::DeviceMismatch`]; [`Error::Descriptor`] if a number
-    /// is missing, unknown or not of its kind; or a failure of the device. [`Error::Position`] if a gather or a scatter
+    /// is missing, unknown, not of its kind, or too large for the integers beside it; or a failure of the device. [`Error::Position`] if a gather or a scatter
     /// leaves its tensor. A GPU reports that later: from a run after this one has ended, which then does nothing, or as
     /// [`Device::check_positions`] says.
     pub fn run(&self, tensors: &[&dyn Operand], numbers: &[(&str, Scalar)]) -> Result<Vec<Tensor>> {

@@ -271,6 +271,7 @@ impl CompiledFormula {
         verdicts: &Verdicts,
     ) -> Result<()> {
         let (scalars, backend) = (self.numbers.evaluate(numbers), self.backend.as_ref());
+        self.numbers.check(&scalars)?;
         verdicts.poll(backend)?;
         let buffers = &mut self.stored.iter().map(|_| None).collect::<Vec<_>>();
         let storage = Storage { buffers, prepared: prepared.map_or(&[], |it| &it.stored), keeps: false };

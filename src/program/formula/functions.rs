@@ -50,6 +50,11 @@ impl Draft {
             _ => {}
         }
         let arithmetic = self.arithmetic(function, operands)?;
+        for operand in operands.iter().filter(|operand| operand.is_plain_integer() && arithmetic.is_integer()) {
+            if let (Term::Number(index), None) = (operand.term, self.known(operand.term)) {
+                self.numbers.narrow(index, arithmetic);
+            }
+        }
         let dtype = match function {
             Function::Real | Function::Imag | Function::Unary(Unary::Abs) => arithmetic.real(),
             _ if comparison(function).is_some() => DType::Bool,

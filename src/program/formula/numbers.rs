@@ -3,6 +3,8 @@
 use num_complex::Complex64;
 use rustc_hash::FxHashMap;
 
+use super::typing::holds;
+use crate::error::{Error, Result};
 use crate::program::{Arg, Comparison, Op};
 use crate::types::{Binary, DType, Scalar, Unary};
 
@@ -21,6 +23,8 @@ pub(crate) struct Numbers {
     others: Vec<Number>,
     literals: FxHashMap<[u64; 3], usize>,
     derived: FxHashMap<(Op, DType), usize>,
+    /// The integers that take the dtype of a tensor beside them, and so must fit it in each run.
+    narrowed: Vec<(usize, DType)>,
 }
 
 impl Numbers {
@@ -59,6 +63,22 @@ impl Numbers {
         Some(*self.derived.entry((op, dtype)).or_insert(index))
     }
 
+    /// Has each run check that a number fits an integer dtype.
+    pub(super) fn narrow(&mut self, index: usize, dtype: DType) {
+        if !self.narrowed.contains(&(index, dtype)) {
+            self.narrowed.push((index, dtype));
+        }
+    }
+
+    /// Refuses `values`, which are [evaluated](Numbers::evaluate), if one would wrap in the dtype that it takes.
+    pub fn check(&self, values: &[Scalar]) -> Result<()> {
+        let Some(&(index, dtype)) = self.narrowed.iter().find(|&&(index, dtype)| !holds(dtype, values[index])) else {
+            return Ok(());
+        };
+        let value = values[index].wrapped() as i64;
+        Err(Error::descriptor(format!("the number {value} does not fit {dtype}, the dtype of the tensor beside it")))
+    }
+
     /// All the numbers, from those that are given.
     pub fn evaluate(&self, given: &[Scalar]) -> Vec<Scalar> {
         let mut values = given.to_vec();
@@ -71,6 +91,16 @@ impl Numbers {
         }
         values
     }
+}
+
+/// As the kernels have it: it wraps, and a negative power is rounded towards zero.
+fn whole_power(base: i64, exponent: i64) -> i64 {
+    if exponent < 0 && base.unsigned_abs() != 1 {
+        return 0;
+    }
+    (0..i64::BITS).rev().fold(1, |power: i64, bit| {
+        power.wrapping_mul(power).wrapping_mul(if exponent >> bit & 1 == 1 { base } else { 1 })
+    })
 }
 
 /// `op` in 64 bits. Whether there is an answer depends on the operation and the dtype alone.
@@ -123,6 +153,7 @@ fn fold(op: Op, dtype: DType, get: impl Fn(Arg) -> Scalar) -> Option<Scalar> {
             Op::Binary(Binary::Multiply, a, b) => whole(a).wrapping_mul(whole(b)),
             Op::Binary(Binary::Min, a, b) => whole(a).min(whole(b)),
             Op::Binary(Binary::Max, a, b) => whole(a).max(whole(b)),
+            Op::Power(a, b) => whole_power(whole(a), whole(b)),
             _ => return None,
         }),
     })

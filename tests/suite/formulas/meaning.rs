@@ -143,6 +143,26 @@ fn gradients_go_to_the_first_of_equals_and_through_zeros() {
 }
 
 #[test]
+fn an_integer_that_a_run_is_given_must_fit_the_tensor_beside_it() {
+    let x = vector(&[0.0, 100.0], DType::U8);
+    let run = |text: &str, s: i64| {
+        let formula = Formula::parse(text).unwrap().number("s", DType::I64);
+        formula.run(&[("x", &x)], &[("s", s.into())]).map(|y| y[0].cast(DType::I64).unwrap().to_vec::<i64>().unwrap())
+    };
+    for (text, [fitting, other], want, refused) in [
+        ("y[i] = minimum(x[i], s)", [255, 256], [0, 100], 256),
+        ("y[i] = x[i] + (s - 1)", [256, 0], [255, 99], -1),
+        ("y[i] = where(x[i] > 0, x[i], 2**s - 1)", [8, 9], [255, 100], 511),
+    ] {
+        assert_eq!(run(text, fitting).unwrap(), want, "{text}");
+        let message = run(text, other).unwrap_err().to_string();
+        assert!(message.contains(&format!("{refused} does not fit u8")), "{message}");
+    }
+    assert_eq!(run("y[i] = x[i] < s", 256).unwrap(), [1, 1]);
+    assert_eq!(run("y[i] = i64(x[i]) + (-1)**s + 3**s", -3).unwrap(), [-1, 99]);
+}
+
+#[test]
 fn numbers_keep_their_kind_and_are_combined_in_double_precision() {
     let formula = Formula::parse("y[i] = x[i] * (1 - decay) * 1000000").unwrap();
     let x = vector(&[1.0], DType::F32);
