@@ -37,6 +37,17 @@ static EXITING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static IS_WORKER: Cell<bool> = const { Cell::new(false) };
+    static LAST_GUARD: LastGuard = const { LastGuard };
+}
+
+/// Guards the exit once more as a thread ends. The thread that exits the process drops its own values before any of the
+/// libraries' destructors run, so this guard comes before those that a compiler has registered only just now.
+struct LastGuard;
+
+impl Drop for LastGuard {
+    fn drop(&mut self) {
+        guard_exit();
+    }
 }
 
 /// `None` in the child of a fork, where a thread that no longer exists may hold the lock.
@@ -131,6 +142,8 @@ fn work() {
 
 /// Runs `job` on a background thread, unless it is dropped first.
 pub(crate) fn submit(job: Weak<dyn Compilation>) {
+    // The first use of the value has it dropped later. That fails only on a thread that is already ending.
+    LAST_GUARD.try_with(|_| ()).ok();
     if let Some(mut pool) = pool() {
         remember(&mut pool.waiting, job);
         start_thread(&mut pool);
