@@ -130,7 +130,6 @@ impl Plan {
         let strides = |axis| [A, B, C].map(|tensor| stride(tensor, axis) * size as isize);
         let vectors = [self.run(step, shapes), self.lanes(), size];
         let units = |bundle: usize| if bundle == lane_bundle(self.along) { vectors } else { [1, 1, size] };
-        let streams = [A, B].map(|tensor| self.streams(step, tensor));
         let mut table = |bundle: usize, height: usize| {
             fill(&mut pools.made, &shapes[bundle], strides, units(bundle));
             if height > 1 {
@@ -142,6 +141,8 @@ impl Plan {
         let width = self.widest.min(columns.len());
         let stack = self.set.stacks[self.along as usize][width - 1];
         let tallest = cover(volume(&shapes[ROWS]), stack.iter().copied()).first().map_or(1, |band| band.size);
+        let sums = tallest * width * (1 + usize::from(self.work.is_complex()));
+        let streams = [A, B].map(|tensor| microkernel::can_lead(sums, self.set.bytes) && self.streams(step, tensor));
         let deals = streams[A] && self.along == VectorAxis::Terms;
         let rows = table(ROWS, if deals { tallest } else { 1 });
         let terms = &mut pools.made;

@@ -91,6 +91,12 @@ pub(super) const UNROLLED: usize = 4;
 /// keeps [`UNROLLED`] chains of sums, which take turns at the terms.
 pub(super) const CHAINED_SUMS: usize = 2;
 
+/// Whether a tile of so many sums, in vectors of so many bytes, follows [`Tables::leads`]. With a second loop, a tile that
+/// takes more than half of the registers would spill sums from both.
+pub(super) const fn can_lead(sums: usize, bytes: usize) -> bool {
+    sums <= if bytes == 64 { 16 } else { 8 }
+}
+
 /// The bytes between the two vectors of [`Tables::signs`].
 const SIGN_BYTES: usize = 64;
 
@@ -327,8 +333,7 @@ pub(super) unsafe fn multiply<
                             (steps, leads),
                             terms.len(),
                         );
-                    } else if is_led {
-                        // A test within one loop would cost the largest tiles some of their registers.
+                    } else if const { can_lead(R * C * PARTS, size_of::<V>()) } && is_led {
                         for &term in terms {
                             ask_ahead::<AXIS, R, C>((&left, &right), term, leads);
                             add_term::<V, AXIS, PARTS, R, C, false>(&mut sums, (&left, &right), term, 0);
@@ -340,7 +345,7 @@ pub(super) unsafe fn multiply<
                     }
                     if AXIS == VectorAxis::Terms as u8 {
                         for &term in tails {
-                            if is_led {
+                            if const { can_lead(R * C * PARTS, size_of::<V>()) } && is_led {
                                 ask_ahead::<AXIS, R, C>((&left, &right), term, leads);
                             }
                             add_term::<V, AXIS, PARTS, R, C, true>(&mut sums, (&left, &right), term, repeated);
