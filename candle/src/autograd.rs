@@ -3,6 +3,9 @@
 //! The operands that want gradients are joined by a chain of binary *links*: `((a, b), c), d`. The last link's value is
 //! the result, and the others' are placeholders of one element. Going backwards, the last link makes all the gradients
 //! in one run, since they share intermediates, and each link hands over those of its own operands.
+//!
+//! A gradient is such a node too. Think of the operands and the result's cotangent as the *slots* of one product whose
+//! labels are all summed. The result is that product with the last slot left open, and each gradient has its operand's open.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -15,14 +18,17 @@ use candle_core::{CpuStorage, CudaStorage, CustomOp2, DType, Layout, Result, Sha
 use einfold::TensorDesc;
 
 use crate::dtype::to_einfold;
+use crate::error::wrapped;
 use crate::plans::{Planned, lock};
-use crate::storage::{self, wrapped};
+use crate::storage;
 
 /// One call, as its links share it.
 struct Call {
     planned: Arc<Planned>,
-    operands: Vec<Tensor>,
-    /// The operands that want gradients.
+    /// The tensors in all slots but the open one.
+    filled: Vec<Tensor>,
+    open: usize,
+    /// The slots that want gradients, in rising order.
     tracked: Vec<usize>,
     /// The gradients that their links have yet to hand over. Several threads may walk one graph backwards at once.
     waiting: Mutex<HashMap<ThreadId, Vec<Tensor>>>,
@@ -30,22 +36,31 @@ struct Call {
 
 impl Call {
     fn gradients(&self, cotangent: &Tensor) -> Result<Vec<Tensor>> {
-        let (plan, device) = (self.planned.gradient(&self.tracked)?, self.planned.plan.device());
-        let like = |&at: &usize| {
-            let operand = &self.operands[at];
-            TensorDesc::new(operand.dims(), to_einfold(operand.dtype())?).map_err(wrapped)
-        };
-        let descs = self.tracked.iter().map(like).collect::<Result<Vec<_>>>()?;
-        let (inputs, count): (Vec<&Tensor>, _) =
-            (self.operands.iter().chain([cotangent]).collect(), self.operands.len());
-        let storages = storage::run(device, &inputs, &descs, &|inputs, outputs| {
-            plan.run_into(&inputs[..count], inputs[count], outputs)
-        })?;
-        Ok(storages.into_iter().zip(&descs).map(|(storage, desc)| untracked(storage, desc)).collect())
+        let mut slots: Vec<&Tensor> = self.filled.iter().collect();
+        slots.insert(self.open, cotangent);
+        let (count, operands) = (self.filled.len(), &slots[..self.filled.len()]);
+        let planned = if self.open == count { Arc::clone(&self.planned) } else { self.planned.for_others(operands)? };
+        let wanted = self.tracked.strip_suffix(&[count]).unwrap_or(&self.tracked);
+        let mut gradients = Vec::new();
+        if !wanted.is_empty() {
+            let like = |&at: &usize| TensorDesc::new(slots[at].dims(), to_einfold(slots[at].dtype())?).map_err(wrapped);
+            let (plan, descs) = (planned.gradient(wanted)?, wanted.iter().map(like).collect::<Result<Vec<_>>>()?);
+            let storages = storage::run(planned.plan.device(), &slots, &descs, &|inputs, outputs| {
+                plan.run_into(&inputs[..count], inputs[count], outputs)
+            })?;
+            for ((&open, storage), desc) in wanted.iter().zip(storages).zip(&descs) {
+                let others = [&slots[..open], &slots[open + 1..]].concat();
+                gradients.push(record(Arc::clone(&planned), &others, open, storage, desc)?);
+            }
+        }
+        if wanted.len() < self.tracked.len() {
+            gradients.push(apply(planned, operands)?);
+        }
+        Ok(gradients)
     }
 }
 
-/// Joins the tracked operand number `rank` to those before it.
+/// Joins the tracked slot number `rank` to those before it.
 struct Link {
     call: Arc<Call>,
     rank: usize,
@@ -94,8 +109,21 @@ impl CustomOp2 for Link {
     }
 }
 
-fn untracked(storage: Storage, desc: &TensorDesc) -> Tensor {
-    Tensor::from_storage(storage, desc.shape(), BackpropOp::none(), false)
+/// `value` as the product of `filled` with the slot `open`, which candle tracks if it tracks any of those.
+fn record(planned: Arc<Planned>, filled: &[&Tensor], open: usize, value: Storage, desc: &TensorDesc) -> Result<Tensor> {
+    let wants_gradient = |(_, tensor): &(usize, &Tensor)| tensor.track_op() && tensor.dtype().is_float();
+    let slots = (0..).filter(|&slot| slot != open).zip(filled.iter().copied());
+    let (tracked, tensors): (Vec<usize>, Vec<&Tensor>) = slots.filter(wants_gradient).unzip();
+    let Some(&first) = tensors.first() else {
+        return Ok(Tensor::from_storage(value, desc.shape(), BackpropOp::none(), false));
+    };
+    let (last, mut result) = (tracked.len() - 1, Some((value, Shape::from(desc.shape()))));
+    let filled = filled.iter().copied().cloned().collect();
+    let call = Arc::new(Call { planned, filled, open, tracked, waiting: Mutex::default() });
+    (last.min(1)..=last).try_fold(first.clone(), |before, rank| {
+        let link = Link { call: Arc::clone(&call), rank, result: Mutex::new(result.take_if(|_| rank == last)) };
+        before.apply_op2(tensors[rank], link)
+    })
 }
 
 /// Runs the plan, which was made for `operands`, and records the call if any of them wants a gradient.
@@ -103,14 +131,5 @@ pub(crate) fn apply(planned: Arc<Planned>, operands: &[&Tensor]) -> Result<Tenso
     let (plan, desc) = (&planned.plan, planned.plan.output_desc());
     let work: storage::Work<'_> = &|inputs, outputs| plan.run_into(inputs, outputs[0]);
     let result = storage::run(plan.device(), operands, std::slice::from_ref(&desc), work)?.remove(0);
-    let wants_gradient = |&at: &usize| operands[at].track_op() && operands[at].dtype().is_float();
-    let tracked: Vec<usize> = (0..operands.len()).filter(wants_gradient).collect();
-    let Some(&first) = tracked.first() else { return Ok(untracked(result, &desc)) };
-    let (last, mut result) = (tracked.len() - 1, Some((result, Shape::from(desc.shape()))));
-    let kept = operands.iter().map(|operand| operand.detach()).collect();
-    let call = Arc::new(Call { planned, operands: kept, tracked, waiting: Mutex::default() });
-    (last.min(1)..=last).try_fold(operands[first].clone(), |before, rank| {
-        let link = Link { call: Arc::clone(&call), rank, result: Mutex::new(result.take_if(|_| rank == last)) };
-        before.apply_op2(operands[call.tracked[rank]], link)
-    })
+    record(planned, operands, operands.len(), result, &desc)
 }

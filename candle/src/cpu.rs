@@ -4,7 +4,8 @@ use candle_core::{CpuStorage, Error, Result, Storage, bail};
 use einfold::{TensorDesc, View, ViewMut};
 
 use crate::dtype::{to_candle, with_elements, with_variant};
-use crate::storage::{Lent, Work, call, wrapped};
+use crate::error::wrapped;
+use crate::storage::{Lent, Work, call};
 
 fn view<'a>(operand: &Lent<'a>) -> Result<View<'a>> {
     let Storage::Cpu(storage) = operand.storage else { bail!("an operand of einsum is not on the CPU") };

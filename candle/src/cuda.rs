@@ -9,7 +9,8 @@ use candle_core::{CudaDevice, CudaStorage, Result, Storage, bail};
 use einfold::{TensorDesc, View, ViewMut};
 
 use crate::dtype::{to_candle, with_elements, with_variant};
-use crate::storage::{Lent, Work, call, wrapped};
+use crate::error::wrapped;
+use crate::storage::{Lent, Work, call};
 
 /// The handle that stands for each thread's own default stream.
 const PER_THREAD: usize = 2;

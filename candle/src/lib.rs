@@ -6,6 +6,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod dtype;
+mod error;
 mod plans;
 mod storage;
 
@@ -14,6 +15,7 @@ use std::sync::{Arc, LazyLock};
 use candle_core::{Result, Tensor};
 pub use einfold;
 use einfold::{Einsum, ResultLayout};
+pub use error::cause;
 use plans::Plans;
 
 /// Contracts `operands` as `numpy.einsum` would. The result is contiguous, is on their device, and takes part in
@@ -72,24 +74,5 @@ impl Contraction {
 impl std::fmt::Debug for Contraction {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Contraction({})", self.einsum)
-    }
-}
-
-/// The error of einfold's inside one of candle's, if there is one.
-///
-/// ```
-/// use candle_core::{Device, Tensor};
-/// use einfold_candle::{cause, einfold::Error, einsum};
-/// let x = Tensor::new(&[1f32, 2.0], &Device::Cpu)?;
-/// let error = einsum("ij", &[&x]).unwrap_err();
-/// assert!(matches!(cause(&error), Some(Error::Rank { rank: 1, labels: 2, .. })));
-/// # Ok::<(), candle_core::Error>(())
-/// ```
-pub fn cause(error: &candle_core::Error) -> Option<&einfold::Error> {
-    use candle_core::Error::{Context, WithBacktrace, WithPath, WrappedContext};
-    match error {
-        WrappedContext { wrapped, .. } => wrapped.downcast_ref().or_else(|| cause(wrapped.downcast_ref()?)),
-        Context { inner, .. } | WithBacktrace { inner, .. } | WithPath { inner, .. } => cause(inner),
-        _ => None,
     }
 }

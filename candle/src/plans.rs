@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use candle_core::{Result, Tensor};
 use einfold::{Einsum, GradientPlan, Plan, TensorDesc};
 
-use crate::storage::{self, wrapped};
+use crate::error::{wrapped, wrapped_in};
+use crate::storage;
 
 /// The plans in one generation. A model of fixed shapes has far fewer.
 const GENERATION: usize = 512;
@@ -20,15 +21,34 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) struct Planned {
     pub plan: Plan,
     gradients: Mutex<HashMap<Vec<usize>, GradientPlan>>,
+    einsum: Einsum,
+    /// For second derivatives, whose operands have other strides.
+    others: Plans,
 }
 
 impl Planned {
+    fn new(einsum: Einsum, descs: &[TensorDesc], device: &einfold::Device) -> Result<Planned> {
+        let plan = einsum.plan(descs, device).map_err(|error| {
+            let operands: Vec<String> = descs.iter().map(TensorDesc::to_string).collect();
+            wrapped_in(&format!("einsum {einsum} of {}", operands.join(", ")), error)
+        })?;
+        Ok(Planned { plan, gradients: Mutex::default(), einsum, others: Plans::default() })
+    }
+
+    /// The same expression's plan for other operands.
+    pub fn for_others(&self, operands: &[&Tensor]) -> Result<Arc<Planned>> {
+        self.others.get("", operands, || Ok(self.einsum.clone()))
+    }
+
     pub fn gradient(&self, operands: &[usize]) -> Result<GradientPlan> {
         let mut known = lock(&self.gradients);
         if let Some(gradient) = known.get(operands) {
             return Ok(gradient.clone());
         }
-        let gradient = self.plan.gradient(operands).map_err(wrapped)?;
+        let gradient = self
+            .plan
+            .gradient(operands)
+            .map_err(|error| wrapped_in(&format!("the gradient of einsum {}", self.einsum), error))?;
         known.insert(operands.to_vec(), gradient.clone());
         Ok(gradient)
     }
@@ -58,8 +78,10 @@ impl Plans {
             older.remove(&key)
         };
         // Planning may take long, and holds no lock.
-        let plan = || Ok(Arc::new(Planned { plan: einsum()?.plan(&key.2, &key.1)?, gradients: Mutex::default() }));
-        let planned = older.map_or_else(plan, Ok).map_err(wrapped)?;
+        let planned = match older {
+            Some(planned) => planned,
+            None => Arc::new(Planned::new(einsum().map_err(wrapped)?, &key.2, &key.1)?),
+        };
         let [newer, older] = &mut *lock(&self.0);
         if newer.len() >= GENERATION {
             *older = std::mem::take(newer);

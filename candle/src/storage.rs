@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use candle_core::{Device, Error, Result, Storage, Tensor, bail};
 use einfold::{Operand, Output, TensorDesc, View, ViewMut};
 
+use crate::error::wrapped;
 use crate::{cpu, dtype};
 
 /// What einfold does with the operands and the outputs. It must write every element of the outputs, or fail.
@@ -31,11 +32,6 @@ impl Lent<'_> {
             bail!("an operand of einsum is {} from element {}, but its storage holds {capacity}", self.desc, self.start)
         }
     }
-}
-
-/// einfold's error as one of candle's, which shows the message.
-pub(crate) fn wrapped(error: einfold::Error) -> Error {
-    Error::WrappedContext { context: format!("einsum: {error}"), wrapped: Box::new(error) }.bt()
 }
 
 pub(crate) fn desc(tensor: &Tensor) -> Result<TensorDesc> {
@@ -69,12 +65,12 @@ pub(crate) fn run(
     outputs: &[TensorDesc],
     work: Work<'_>,
 ) -> Result<Vec<Storage>> {
-    // Operands may share their storage, and a second lock on it could wait behind a writer that waits for the first.
+    // A lock may wait behind a writer that waits for another of these. So each storage is locked once, and in the order of
+    // their addresses, as in every other thread.
     let key = |tensor: &&Tensor| std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0).addr();
-    let (keys, mut locks): (Vec<usize>, _) = (operands.iter().map(key).collect(), BTreeMap::new());
-    for (key, tensor) in keys.iter().zip(operands) {
-        locks.entry(key).or_insert_with(|| tensor.storage_and_layout().0);
-    }
+    let keys: Vec<usize> = operands.iter().map(key).collect();
+    let owners: BTreeMap<_, _> = keys.iter().zip(operands).collect();
+    let locks: BTreeMap<_, _> = owners.into_iter().map(|(key, tensor)| (key, tensor.storage_and_layout().0)).collect();
     let lend = |(key, tensor): (&usize, &&Tensor)| {
         Ok(Lent { storage: &locks[key], desc: desc(tensor)?, start: tensor.layout().start_offset() })
     };

@@ -236,3 +236,52 @@ fn bad_calls_are_errors_that_name_their_cause() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_error_shows_its_message_and_the_call() -> Result<()> {
+    let x = Tensor::ones((2, 3), DType::F32, &Device::Cpu)?;
+    let message = |expression| einsum(expression, &[&x, &x]).unwrap_err().to_string();
+    assert!(message("ij,jk->il").contains("no operand\n    ij,jk->il\n"), "{}", message("ij,jk->il"));
+    assert!(message("ij,jk->ik").contains("in einsum ij,jk->ik of f32[2, 3], f32[2, 3]"), "{}", message("ij,jk->ik"));
+    Ok(())
+}
+
+#[test]
+fn a_loss_that_uses_gradients_has_candles_own_gradients() -> Result<()> {
+    for device in devices() {
+        let rng = &mut Rng::with_seed(9);
+        let [x, w, v] = [[3, 4], [4, 5], [5, 2]].map(|shape| Var::from_tensor(&random(rng, &shape, &device)).unwrap());
+        let penalised = |y: Tensor| {
+            let first = y.tanh()?.sum_all()?.backward()?;
+            let penalty = |of: &Var| first.get(of).unwrap().sqr()?.sum_all();
+            (y.sum_all()? + penalty(&x)? + penalty(&v)?)?.backward()
+        };
+        let theirs = penalised(x.matmul(&w)?.matmul(&v)?)?;
+        let ours = penalised(einsum("bo,op->bp", &[&einsum("bi,io->bo", &[&x, &w])?, &v])?)?;
+        for var in [&x, &w, &v] {
+            assert_close(ours.get(var).unwrap(), theirs.get(var).unwrap(), 1e-4, "a gradient with a penalty");
+        }
+        // candle cuts its graph between two operations, so one contraction of all three is held against the gradient itself.
+        let first = einsum("bi,io,op->", &[&x, &w, &v])?.backward()?;
+        let ours = first.get(&x).unwrap().sqr()?.sum_all()?.backward()?;
+        let theirs = w.matmul(&v)?.sum(1)?.broadcast_as((3, 4))?.sqr()?.sum_all()?.backward()?;
+        for var in [&w, &v] {
+            assert_close(ours.get(var).unwrap(), theirs.get(var).unwrap(), 1e-4, "a second derivative");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn threads_that_set_variables_and_threads_that_contract_them_all_finish() -> Result<()> {
+    let [a, b] = [(); 2].map(|()| Var::ones((2, 2), DType::F32, &Device::Cpu).unwrap());
+    let ones = &a.copy()?.detach();
+    std::thread::scope(|scope| {
+        for (first, second) in [(&a, &b), (&b, &a)] {
+            let check = move |_| assert_eq!(values(&einsum("ij,jk->", &[first, second]).unwrap()), [8.0]);
+            scope.spawn(move || (0..20_000).for_each(check));
+            scope.spawn(move || (0..100_000).for_each(|_| first.set(ones).unwrap()));
+        }
+    });
+    Ok(())
+}
