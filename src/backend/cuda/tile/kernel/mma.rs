@@ -20,7 +20,7 @@ impl Writer<'_> {
         }
         self.text += match tiling.math {
             Math::Half | Math::Bytes => include_str!("mma_ldmatrix.cuh"),
-            Math::Tf32 | Math::Double => include_str!("mma_scalar.cuh"),
+            Math::Tf32 | Math::Double => concat!(include_str!("mma_parts.cuh"), include_str!("mma_scalar.cuh")),
             Math::Warpgroup if tiling.promotes => include_str!("mma_fp8.cuh"),
             Math::Warpgroup => include_str!("mma_wgmma.cuh"),
             Math::Bf16x3 => include_str!("mma_bf16x3.cuh"),

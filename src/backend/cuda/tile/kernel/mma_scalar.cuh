@@ -1,6 +1,5 @@
 // One step's products by `mma.sync` on f64 or TF32. Each thread loads its fragments element by element, and converts
-// them. A complex product x·y is four real ones, in an order that follows the step's inputs, which are B and A if
-// SWAPPED. So the imaginary part always gains re(x)·im(y) before im(x)·re(y).
+// them.
 
 DEVICE void convert(double& fragment, double value) { fragment = value; }
 DEVICE void convert(unsigned& fragment, float value) { asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(fragment) : "f"(value)); }
@@ -27,14 +26,7 @@ template <class Action> DEVICE void multiply(Accumulators& sums, int a, int b, A
                 if (PARTS == 2) convert(left[1 + A::CONJUGATE][i], im(x));
                 if (PARTS == 2) convert(left[2 - A::CONJUGATE][i], -im(x));
             }
-            FOR(n, EACH_N) {
-                atom(sums[0][g][m][n], left[0], right[n][0]);
-                if (PARTS == 2) atom(sums[PARTS - 1][g][m][n], left[SWAPPED], right[n][!SWAPPED]);
-            }
-            FOR(n, EACH_N * (PARTS - 1)) {
-                atom(sums[0][g][m][n], left[2], right[n][1]);
-                atom(sums[PARTS - 1][g][m][n], left[!SWAPPED], right[n][SWAPPED]);
-            }
+            multiply_parts(sums[0][g][m], sums[PARTS - 1][g][m], left, right);
         }
         if (g + k == 0) meanwhile();
     }

@@ -71,15 +71,7 @@ struct Work {
                 FOR(m, EACH_M) {
                     FOR(part, PARTS) FOR(i, 4) x[part][i] = left.fragment(g, 2 * m + i % 2, i / 2, part, masks[i / 2]);
                     if (PARTS == 2) FOR(i, 4) x[2][i] = A_CONJUGATE ? x[1][i] : -x[1][i], x[1][i] = -x[2][i];
-                    // The real products of a complex one come in the order that tile kernels have.
-                    FOR(n, EACH_N) {
-                        atom(sums[0][g][m][n], x[0], y[n][0]);
-                        if (PARTS == 2) atom(sums[PARTS - 1][g][m][n], x[SWAPPED], y[n][!SWAPPED]);
-                    }
-                    FOR(n, EACH_N * (PARTS - 1)) {
-                        atom(sums[0][g][m][n], x[2], y[n][1]);
-                        atom(sums[PARTS - 1][g][m][n], x[!SWAPPED], y[n][SWAPPED]);
-                    }
+                    multiply_parts(sums[0][g][m], sums[PARTS - 1][g][m], x, y);
                 }
             }
         };

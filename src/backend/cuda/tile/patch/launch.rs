@@ -40,7 +40,8 @@ impl Signature {
             include_str!("copies.cuh"),
             include_str!("job.cuh"),
         );
-        let work = if self.is_copy { include_str!("job_copy.cuh") } else { include_str!("job_product.cuh") };
+        let product = concat!(include_str!("../kernel/mma_parts.cuh"), include_str!("job_product.cuh"));
+        let work = if self.is_copy { include_str!("job_copy.cuh") } else { product };
         [PRELUDE, &self.header, files, work, include_str!("kernel.cuh")].concat()
     }
 }
