@@ -110,10 +110,30 @@ impl<T: Real> AddRows<T> {
     /// Sums `WIDTH` columns from column `first` on, and asks for the same columns of the `next` rows. Rows are found in the
     /// same loop, as the core has nothing else to do while it waits for the memory.
     #[inline(always)]
-    unsafe fn columns<const WIDTH: usize>(to: *mut u8, bag: &Bag, [batch, next]: [&Batch; 2], first: usize) {
+    unsafe fn columns<const WIDTH: usize>(to: *mut u8, bag: &Bag, batches: [&Batch; 2], first: usize) {
+        // A plain sum of rows with one jump keeps that in registers.
+        // SAFETY: as the caller vouches.
+        unsafe {
+            match (&bag.rows.1[..], &bag.weights) {
+                (&[jump], None) => Self::add::<WIDTH>(to, (bag.rows.0, &[jump]), None, batches, first),
+                (jumps, weights) => {
+                    let weights = weights.as_ref().map(|(input, jumps)| (*input, &jumps[..]));
+                    Self::add::<WIDTH>(to, (bag.rows.0, jumps), weights, batches, first);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn add<const WIDTH: usize>(
+        to: *mut u8,
+        rows: (usize, &[Jump]),
+        weights: Option<(usize, &[Jump])>,
+        [batch, next]: [&Batch; 2],
+        first: usize,
+    ) {
         let (mut sums, start, bytes) = ([T::default(); WIDTH], first * size_of::<T>(), WIDTH * size_of::<T>());
-        let (rows, one) = ((bag.rows.0, &bag.rows.1[..]), T::from(1.0));
-        let weights = bag.weights.as_ref().map(|(input, jumps)| (*input, &jumps[..]));
+        let one = T::from(1.0);
         // SAFETY: the batches have these terms. A row or a weight is read only if its positions are inside their axes.
         unsafe {
             for term in 0..batch.count {
@@ -149,15 +169,15 @@ impl<T: Real> Routine<*mut u8, *const Bag, *const [Batch; 2], [usize; 2]> for Ad
             let (to, mut first) = (to.wrapping_add(sum * width * size_of::<T>()), 0);
             macro_rules! take {
                 ($($width:literal)*) => {$(
-                    // Eight vectors of sums leave registers for the rest.
-                    while $width * size_of::<T>() <= 8 * VECTOR_BYTES && width - first >= $width {
+                    // Twelve vectors of sums leave registers for the rest.
+                    while $width * size_of::<T>() <= 12 * VECTOR_BYTES && width - first >= $width {
                         // SAFETY: the block has these sums, and the columns lie inside their rows and the buffer.
                         unsafe { Self::columns::<$width>(to, bag, [&batch, &next], first) };
                         first += $width;
                     }
                 )*};
             }
-            take!(64 32 16 8 4 1);
+            take!(96 64 48 32 16 8 4 1);
             batch = next;
         }
     }

@@ -1,4 +1,4 @@
-//! The sizes of a core's caches, as the system reports them, and of the blocks that the kernels keep there.
+//! The sizes of a core's caches, as Linux reports them, and of the blocks that the kernels keep there.
 //!
 //! They are read once, and not from whichever core happens to run the thread, so plans repeat on one machine.
 
@@ -22,9 +22,8 @@ struct Caches {
 const USUAL: Caches = Caches { l1_bytes: 32 << 10, l1_ways: 8, l2_bytes: 512 << 10 };
 
 static CACHES: LazyLock<Caches> = LazyLock::new(|| {
-    let listed = || from_sysfs(&|file| std::fs::read_to_string(format!("/sys/devices/system/cpu/{file}")).ok());
-    let listed = if cfg!(target_os = "linux") { listed() } else { None };
-    listed.or_else(from_cpuid).filter(Caches::is_plausible).unwrap_or(USUAL)
+    let listed = from_sysfs(&|file| std::fs::read_to_string(format!("/sys/devices/system/cpu/{file}")).ok());
+    listed.filter(Caches::is_plausible).unwrap_or(USUAL)
 });
 
 impl Caches {
@@ -58,37 +57,6 @@ fn from_sysfs(read: &dyn Fn(&str) -> Option<String>) -> Option<Caches> {
     let cores = (sharers(l2)? / sharers(l1)?).max(1);
     let l1_ways = field(l1, "ways_of_associativity")?.parse().ok()?;
     Some(Caches { l1_bytes: bytes(l1)?, l1_ways, l2_bytes: bytes(l2)? / cores })
-}
-
-/// The caches as the processor lists them, unless its cores are of several kinds.
-#[cfg(target_arch = "x86_64")]
-fn from_cpuid() -> Option<Caches> {
-    /// Intel's and AMD's leaves for caches, which have one layout, and the bit of leaf 7 that marks a hybrid processor.
-    const LEAVES: [u32; 2] = [4, 0x8000_001d];
-    const HYBRID: u32 = 1 << 15;
-    const INSTRUCTIONS: u32 = 2;
-    #[allow(unused_unsafe, reason = "the intrinsic is safe from Rust 1.94 on")]
-    // SAFETY: every x86-64 processor has the instruction.
-    let cpuid = |leaf: u32, index: u32| unsafe { std::arch::x86_64::__cpuid_count(leaf, index) };
-    let has = |leaf: u32| leaf <= cpuid(leaf & 0x8000_0000, 0).eax;
-    if has(7) && cpuid(7, 0).edx & HYBRID != 0 {
-        return None;
-    }
-    let leaf = LEAVES.into_iter().find(|&leaf| has(leaf) && cpuid(leaf, 0).eax & 31 != 0)?;
-    let level = |level: u32| {
-        let mut caches = (0..4).map(|index| cpuid(leaf, index));
-        let cache = caches.find(|cache| cache.eax >> 5 & 7 == level && cache.eax & 31 != INSTRUCTIONS)?;
-        let factors =
-            [cache.ebx >> 22, cache.ebx >> 12 & 1023, cache.ebx & 4095, cache.ecx].map(|less| less as usize + 1);
-        Some((factors.into_iter().fold(1, usize::saturating_mul), factors[0]))
-    };
-    let ((l1_bytes, l1_ways), (l2_bytes, _)) = (level(1)?, level(2)?);
-    Some(Caches { l1_bytes, l1_ways, l2_bytes })
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn from_cpuid() -> Option<Caches> {
-    None
 }
 
 /// Lines that lie a multiple of this many bytes apart fall into the same set of the L1 cache.

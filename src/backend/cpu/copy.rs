@@ -15,6 +15,9 @@ const TRANSPOSE_SIDE: usize = 64;
 /// The inner table of a copy takes axes until it has this many entries, which hide the outer loop.
 const INNER_ENTRIES: usize = 32;
 
+/// The elements that a copy at even distances moves between its prefetches. A vectorised loop must leave its last element
+/// to a scalar one, so as not to read past it, and this is one more than a round number.
+const STRIDED_PIECE: usize = 129;
 /// The cycles to start a copy, to move a lone element, and to start a run, a fill and a transpose.
 const START_CYCLES: f64 = 15.0;
 const ELEMENT_CYCLES: f64 = 1.3;
@@ -187,8 +190,17 @@ impl BlockCopy {
         let (mut length, mut sources, mut targets, mut pieces) = (0, Vec::new(), Vec::new(), None);
         let function: CopyFn = match leaf {
             Leaf::Element if stepped.is_some() => {
-                (length, pieces) = (entries, Some(entries.div_ceil(INNER_ENTRIES)));
-                by_size!(size, Strided, 1 2 4 8)
+                (length, pieces) = (entries, Some(entries.div_ceil(STRIDED_PIECE)));
+                macro_rules! by_step {
+                    ($($step:literal)*) => {
+                        match (size, stepped.map(|axis| (axis.from, axis.to))) {
+                            $((4, Some(($step, 1))) => isa.compiled::<CopyLoop<Strided<4, $step>>, _, _, _, _>(),
+                            (8, Some(($step, 1))) => isa.compiled::<CopyLoop<Strided<8, $step>>, _, _, _, _>(),)*
+                            _ => by_size!(size, Strided, 1 2 4 8),
+                        }
+                    };
+                }
+                by_step!(2 3 4)
             }
             Leaf::Element => by_size!(size, OneElement, 1 2 4 8),
             Leaf::Fill(repeats) => {
@@ -280,18 +292,19 @@ impl<const BYTES: usize> CopyLeaf for OneElement<BYTES> {
     }
 }
 
-/// Elements at even distances in both layouts.
-struct Strided<const BYTES: usize>;
+/// Elements at even distances in both layouts. Unless `STEP` is 0, they are so many apart in the source and dense in the
+/// target, which lets the compiler pick them out of whole vectors.
+struct Strided<const BYTES: usize, const STEP: isize = 0>;
 
-impl<const BYTES: usize> CopyLeaf for Strided<BYTES> {
+impl<const BYTES: usize, const STEP: isize> CopyLeaf for Strided<BYTES, STEP> {
     const PREFETCHES: bool = true;
 
     #[inline(always)]
     unsafe fn visit(Context { copy, length, prefetcher, quota }: Context<'_>, to: *mut u8, from: *const u8) {
-        let (source, target) = copy.step;
-        for first in (0..length).step_by(INNER_ENTRIES) {
+        let (source, target) = if STEP == 0 { copy.step } else { (STEP * BYTES as isize, BYTES as isize) };
+        for first in (0..length).step_by(STRIDED_PIECE) {
             prefetcher.issue(quota);
-            for at in first as isize..length.min(first + INNER_ENTRIES) as isize {
+            for at in first as isize..length.min(first + STRIDED_PIECE) as isize {
                 // SAFETY: both hold `length` elements at these distances.
                 unsafe { ptr::copy_nonoverlapping(from.offset(at * source), to.offset(at * target), BYTES) }
             }

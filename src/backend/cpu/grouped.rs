@@ -61,6 +61,7 @@ impl Plan {
             let run = run.canonical(0);
             product::cheapest(isa, &run).map(|plan| (run, plan))
         };
+        // The first gives the price, but any may need the most scratch memory.
         let products = (1..=longest_run(step, &each, &batch)).map(plan).collect::<Option<Vec<_>>>()?;
         let scratch = products.iter().map(|(_, plan)| plan.cost.shared + plan.cost.scratch);
         let mut cost = Cost {

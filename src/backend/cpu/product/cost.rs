@@ -53,7 +53,7 @@ const WIDENING_CYCLES: f64 = 0.8;
 pub(super) const CHAINED_TERMS: usize = 4 * UNROLLED;
 
 /// The real numbers in an element.
-fn parts(work: DType) -> f64 {
+pub(super) fn parts(work: DType) -> f64 {
     if work.is_complex() { 2.0 } else { 1.0 }
 }
 

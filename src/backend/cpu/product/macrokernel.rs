@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use super::catalogue::cover;
-use super::cost::CHAINED_TERMS;
+use super::cost::{CHAINED_TERMS, parts};
 use super::lookahead::{self, Turns};
 use super::microkernel::{self, Index, Operands, Region, Tables, UNROLLED, VectorAxis};
 use super::plan::{A, B, BATCH, C, COLUMNS, Plan, ROWS, TERMS, accesses, lane_bundle};
@@ -109,8 +109,8 @@ impl Plan {
     fn segment(&self, step: &Step, run: usize, terms: usize) -> usize {
         let prefetches =
             step.accesses().any(|access| is_far(step, access)) && !(self.shares && step.epilogue.is_identity());
-        let wanted = SEGMENT_TERMS;
-        let mut lengths = (wanted..2 * wanted).step_by(UNROLLED).filter(|length| prefetches && 2 * length <= run);
+        let mut lengths =
+            (SEGMENT_TERMS..2 * SEGMENT_TERMS).step_by(UNROLLED).filter(|length| prefetches && 2 * length <= run);
         lengths.find(|&length| run == terms || run.is_multiple_of(length)).unwrap_or(run)
     }
 
@@ -141,7 +141,7 @@ impl Plan {
         let width = self.widest.min(columns.len());
         let stack = self.set.stacks[self.along as usize][width - 1];
         let tallest = cover(volume(&shapes[ROWS]), stack.iter().copied()).first().map_or(1, |band| band.size);
-        let sums = tallest * width * (1 + usize::from(self.work.is_complex()));
+        let sums = tallest * width * parts(self.work) as usize;
         let streams = [A, B].map(|tensor| microkernel::can_lead(sums, self.set.bytes) && self.streams(step, tensor));
         let deals = streams[A] && self.along == VectorAxis::Terms;
         let rows = table(ROWS, if deals { tallest } else { 1 });

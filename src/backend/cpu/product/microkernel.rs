@@ -170,7 +170,7 @@ unsafe fn add_term<V: Vector, const AXIS: u8, const PARTS: usize, const R: usize
 
 /// Asks for the lines that lie `leads` past those of a term. An element that is broadcast comes with its neighbours.
 #[inline(always)]
-fn ask_ahead<const AXIS: u8, const R: usize, const C: usize>(
+pub(super) fn ask_ahead<const AXIS: u8, const R: usize, const C: usize>(
     (rows, columns): (&[*const u8; R], &[*const u8; C]),
     [a, b]: [isize; 2],
     leads: [isize; 2],
@@ -296,7 +296,36 @@ pub(super) unsafe fn multiply<
         let (segment, is_led) = (tables.segment.map_or(usize::MAX, NonZeroUsize::get), leads != [0; 2]);
         std::hint::assert_unchecked(!terms.is_empty() && !all_rows.is_empty() && !all_columns.is_empty());
         let mut stream = b.wrapping_add(region.stream);
-        for entry in &*tables.batch {
+        let mut entries = &tables.batch[..];
+        if const { AXIS == VectorAxis::Batch as u8 && R * C * PARTS == 1 }
+            && let ([rows], [columns]) = (all_rows, all_columns)
+        {
+            // A tile of one sum would spend more on its loops than on its terms, so several entries share those.
+            let groups;
+            (groups, entries) = entries.as_chunks::<UNROLLED>();
+            for group in groups {
+                prefetcher.issue(UNROLLED * quota);
+                let (mut sums, mut origins) = ([[[[V::zero(); C]; PARTS]; R]; UNROLLED], [([a; R], [b; C]); UNROLLED]);
+                unrolled!(at < UNROLLED => {
+                    origins[at].0[0] = a.wrapping_offset(group[at].a + rows[0].a);
+                    origins[at].1[0] = b.wrapping_offset(group[at].b + columns[0].b);
+                });
+                for &term in terms {
+                    unrolled!(at < UNROLLED => {
+                        let (left, right) = &origins[at];
+                        if is_led {
+                            ask_ahead::<AXIS, R, C>((left, right), term, leads);
+                        }
+                        add_term::<V, AXIS, PARTS, R, C, false>(&mut sums[at], (left, right), term, 0);
+                    });
+                }
+                unrolled!(at < UNROLLED => {
+                    let (tile, c) = ([sums[at][0][0]; R], c.wrapping_offset(group[at].c));
+                    store::<V, AXIS, PARTS, R, C>(&tile, c, (&group[at], rows, columns), accumulates);
+                });
+            }
+        }
+        for entry in entries {
             let (a, b, c) = (a.wrapping_offset(entry.a), b.wrapping_offset(entry.b), c.wrapping_offset(entry.c));
             for rows in all_rows {
                 let mut left = [a; R];

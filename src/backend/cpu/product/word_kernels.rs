@@ -3,9 +3,12 @@
 use std::arch::x86_64::*;
 
 use super::catalogue::KernelSet;
-use super::microkernel::{Index, Operands, Region, Tables};
+use super::microkernel::{Index, Operands, Region, Tables, VectorAxis, ask_ahead, can_lead};
 use super::vector::Vector;
 use crate::types::DType;
+
+const ALONG_COLUMNS: u8 = VectorAxis::Columns as u8;
+const ALONG_TERMS: u8 = VectorAxis::Terms as u8;
 
 /// One instruction that adds the products of words to sums. Vectors of integers are held as those of f32, bit for bit.
 ///
@@ -75,18 +78,20 @@ impl Dot for Bf16 {
     }
 }
 
-/// Adds all terms to `sums`. `left` gives the vector of `A` for a row and a term's offset.
+/// Adds all terms to `sums`. `left` gives the vector of `A` for a row and a term's offset, and `ask` prefetches for a term.
 #[inline(always)]
 unsafe fn add_terms<D: Dot, const R: usize, const C: usize>(
     mut sums: [[__m512; C]; R],
     tables: &Tables,
     right: &[*const u8; C],
     left: impl Fn(usize, isize) -> __m512,
+    ask: impl Fn([isize; 2]),
 ) -> [[__m512; C]; R] {
     // SAFETY: the tables address the operands, and the caller has the instruction.
     unsafe {
         for (terms, repeated) in [(&tables.terms[..], None), (&tables.tails[..], Some(tables.repeated))] {
             for &[a, b] in terms {
+                ask([a, b]);
                 let mut columns = [__m512::zero(); C];
                 for j in 0..C {
                     let whole = __m512::load(right[j].wrapping_offset(b));
@@ -117,6 +122,7 @@ unsafe fn multiply<D: Dot, const TERMS: bool, const R: usize, const C: usize>(
 ) {
     let all_rows: &[[Index; R]] = tables.rows[region.rows.clone()].as_chunks().0;
     let all_columns: &[[Index; C]] = tables.columns[region.columns.clone()].as_chunks().0;
+    let (leads, is_led) = (tables.leads, tables.leads != [0; 2]);
     // SAFETY: as the caller vouches.
     unsafe {
         let (signs, quota) = (_mm512_castsi512_ps(_mm512_set1_epi8(i8::MIN)), prefetcher.quota(region.cycles));
@@ -124,9 +130,13 @@ unsafe fn multiply<D: Dot, const TERMS: bool, const R: usize, const C: usize>(
             let right = columns.map(|column| b.wrapping_offset(entry.b + column.b));
             let mut first = [__m512::zero(); C];
             if D::FLIPS {
-                for (sum, excess) in
-                    first.iter_mut().zip(add_terms::<D, 1, C>([[__m512::zero(); C]], tables, &right, |_, _| signs)[0])
-                {
+                let ask = |term| {
+                    if is_led {
+                        ask_ahead::<ALONG_COLUMNS, 1, C>((&[a], &right), term, leads)
+                    }
+                };
+                let [excesses] = add_terms::<D, 1, C>([first], tables, &right, |_, _| signs, ask);
+                for (sum, excess) in first.iter_mut().zip(excesses) {
                     *sum = _mm512_castsi512_ps(_mm512_sub_epi32(_mm512_setzero_si512(), _mm512_castps_si512(excess)));
                 }
             }
@@ -146,6 +156,12 @@ unsafe fn multiply<D: Dot, const TERMS: bool, const R: usize, const C: usize>(
                             _mm512_set1_ps(from.cast::<f32>().read_unaligned())
                         };
                         if D::FLIPS { _mm512_xor_ps(words, signs) } else { words }
+                    },
+                    #[inline(always)]
+                    |term| match const { can_lead(R * C, size_of::<__m512>()) } && is_led {
+                        true if TERMS => ask_ahead::<ALONG_TERMS, R, C>((&left, &right), term, leads),
+                        true => ask_ahead::<ALONG_COLUMNS, R, C>((&left, &right), term, leads),
+                        false => {}
                     },
                 );
                 for i in 0..R {
