@@ -72,7 +72,7 @@ pub enum Error {
     TopK { k: usize, extent: usize },
 
     /// A reduction has no value or no index for no elements.
-    #[error("{reduce:?} was asked of no elements")]
+    #[error("{reduce:?} needs at least one element, but an axis that it reduces has extent 0")]
     #[non_exhaustive]
     EmptyReduction { reduce: Reduce },
 
@@ -140,7 +140,7 @@ pub enum Error {
     Path { reason: String },
 
     /// No plan fits the memory limit. With a limit of `needed` one does, unless that is `usize::MAX`.
-    #[error("the memory limit is {limit} bytes, but of those that were found the smallest plan needs {}", bytes(*needed))]
+    #[error("the memory limit is {limit} bytes, but the smallest plan that was found needs {}", bytes(*needed))]
     #[non_exhaustive]
     MemoryLimit { limit: usize, needed: usize },
 

@@ -57,6 +57,8 @@ class Formula:
             if name not in given and name not in self._constants:
                 raise TypeError(f"operand {name!r} is missing")
             operand = given[name] if name in given else self._constants[name]
+            if operand is None or isinstance(operand, str):
+                raise TypeError(f"operand {name!r} is {operand!r}, but must be an array or a number")
             if (kind := number_kind(operand)) is None:
                 names.append(name)
                 tensors.append(_casting.stacked(operand))
@@ -161,6 +163,9 @@ def formula(
 
     Raises ValueError, with carets under the fault, if the text is malformed.
     """
+    for what, mapping in (("extents", extents), ("constants", constants)):
+        if isinstance(mapping, list | tuple) and mapping:
+            raise TypeError(f"{what} is a {type_name(mapping)}, but must map names to values")
     words = [f"extent={_name(index)},{_count(f'the extent of {index}', n)}" for index, n in (extents or {}).items()]
     if outputs is not None:
         words.append(f"outputs={','.join(map(_name, [outputs] if isinstance(outputs, str) else outputs))}")

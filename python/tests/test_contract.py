@@ -90,7 +90,7 @@ def test_memory_limits() -> None:
         assert_allclose(einfold.contract(CLIQUE, *arrays, memory_limit=limit), np.einsum(CLIQUE, *arrays))
     with pytest.warns(RuntimeWarning, match="bounds each intermediate"):
         assert_allclose(einfold.contract(CLIQUE, *arrays, memory_limit=1), np.einsum(CLIQUE, *arrays))
-    with pytest.raises(MemoryError, match="smallest plan needs"):
+    with pytest.raises(MemoryError, match="smallest plan that was found needs"):
         einfold.contract(CLIQUE, *arrays, max_bytes=1)
     with pytest.raises(ValueError, match="memory_limit"):
         einfold.contract(CLIQUE, *arrays, memory_limit=0)

@@ -96,6 +96,10 @@ def test_bad_calls_name_their_cause() -> None:
         einfold.formula("y[i] = i", extents={"i max_bytes=1": 2})
     with pytest.raises(TypeError, match="'scale' is missing"):
         f(**given)
+    with pytest.raises(TypeError, match="'scale' is None"):
+        f(**given, scale=None)
+    with pytest.raises(TypeError, match="constants is a list, but must map names"):
+        einfold.formula(ATTENTION, constants=[given["K"]])
     with pytest.raises(TypeError, match="takes no operand 'W'"):
         f(**given, scale=1, W=2)
     with pytest.raises(TypeError, match="MaskedArray"):

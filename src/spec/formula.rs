@@ -91,7 +91,13 @@ impl Request {
             role(word).filter(|it| it.1 == Role::Index).ok_or_else(|| fault(word, "index"))?;
         }
         for (word, _) in &self.settings.numbers {
-            role(word).filter(|it| it.1 == Role::Operand(0)).ok_or_else(|| fault(word, "operand without axes"))?;
+            match role(word) {
+                Some((_, Role::Operand(0))) => {}
+                Some((_, Role::Operand(_))) => {
+                    return Err(Error::descriptor(format!("operand {word} has subscripts, so it cannot be a number")));
+                }
+                _ => return Err(fault(word, "operand")),
+            }
         }
         let result = |word: &String| match role(word) {
             Some((name, Role::Set(_))) => Ok(name),

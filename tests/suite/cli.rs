@@ -118,7 +118,8 @@ mod unix {
                 std::thread::sleep(std::time::Duration::from_millis(10));
             }
             let output = folder.command(args).stdout(writer).stderr(Stdio::piped()).output().unwrap();
-            assert_eq!(output.status.code(), Some(1), "{}", String::from_utf8_lossy(&output.stderr));
+            let message = String::from_utf8_lossy(&output.stderr);
+            assert!(output.status.code() == Some(1) && !message.contains("stdout"), "{message}");
         }
     }
 

@@ -1,7 +1,7 @@
 //! Why a command failed, and whose fault that is.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 
 /// The result of a command, or of a part of one.
 pub type Outcome<T = ()> = Result<T, Failure>;
@@ -15,6 +15,9 @@ pub enum Failure {
     /// The machine is at fault, or einfold is.
     #[error("{0}")]
     Other(String),
+    /// The reader of the output has gone, as `head` does. That needs no message.
+    #[error("stdout was closed")]
+    ClosedPipe,
 }
 
 impl Failure {
@@ -27,13 +30,14 @@ impl Failure {
         match self {
             Failure::BadInput(message) => Failure::BadInput(format!("{subject}: {message}")),
             Failure::Other(message) => Failure::Other(format!("{subject}: {message}")),
+            Failure::ClosedPipe => self,
         }
     }
 
     pub fn status(&self) -> u8 {
         match self {
             Failure::BadInput(_) => 2,
-            Failure::Other(_) => 1,
+            Failure::Other(_) | Failure::ClosedPipe => 1,
         }
     }
 }
@@ -47,7 +51,10 @@ impl From<einfold::Error> for Failure {
 /// Prints a line on stdout. Unlike `println!`, it does not panic on a closed pipe or a full disk.
 pub fn say(line: impl Display) -> Outcome {
     let mut out = std::io::stdout().lock();
-    writeln!(out, "{line}").and_then(|()| out.flush()).map_err(|error| Failure::Other(format!("stdout: {error}")))
+    writeln!(out, "{line}").and_then(|()| out.flush()).map_err(|error| match error.kind() {
+        ErrorKind::BrokenPipe => Failure::ClosedPipe,
+        _ => Failure::Other(format!("stdout: {error}")),
+    })
 }
 
 /// Prints a line on stderr, if that is possible.

@@ -56,7 +56,9 @@ fn main() -> ExitCode {
     };
     outcome.map_or_else(
         |failure| {
-            failure::note(format_args!("error: {failure}"));
+            if !matches!(failure, failure::Failure::ClosedPipe) {
+                failure::note(format_args!("error: {failure}"));
+            }
             ExitCode::from(failure.status())
         },
         |()| ExitCode::SUCCESS,

@@ -30,7 +30,7 @@ pub struct Flags {
     /// Search for a fixed amount of work, which gives the same order on any number of threads
     #[arg(long, value_name = "N")]
     trials: Option<u64>,
-    /// The threads of the search [default: one for each core]
+    /// The threads of the search [default: EINFOLD_NUM_THREADS, OMP_NUM_THREADS or one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
     /// The seed of the search

@@ -87,10 +87,10 @@ fn faults_in_the_operands_are_found_before_planning() {
         (copy().extent("j", 2), "no index named \"j\""),
         (copy().extent("i", 3), "3 in the given extents but 2 in z"),
         (copy().outputs(&["z"]), "no statement named \"z\""),
-        (copy().number("z", DType::I64), "no operand without axes"),
+        (copy().number("z", DType::I64), "z has subscripts, so it cannot be a number"),
         (Formula::parse("y[i] = w[i]").unwrap(), "no tensor is given for operand w"),
         (Formula::parse("y[i] = x[i]").unwrap().gradient(&["x"]).unwrap(), "x has no gradient"),
-        (Formula::parse("y = max[i](i)").unwrap().extent("i", 0), "Max was asked of no elements"),
+        (Formula::parse("y = max[i](i)").unwrap().extent("i", 0), "Max needs at least one element"),
         (Formula::parse("y[i] = i").unwrap().extent("i", usize::MAX), "too large to address"),
     ] {
         let message = fault(formula).to_string();
