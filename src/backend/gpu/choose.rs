@@ -4,23 +4,12 @@ use super::{Candidate, Limits, Schedule, direct, patch, rows, scatter, simt, sor
 use crate::program::Group;
 
 /// The best few ways of each family to run the group by the schedule of one of its quotes, fastest first; `each` from a
-/// family at most. They need no workspace but for the parts of a split sum.
+/// family at most. No kernel is built.
 pub(crate) fn candidates<'a>(
     group: &'a Group,
     schedule: &Schedule,
     limits: &'a Limits,
     each: usize,
-) -> Vec<Candidate<'a>> {
-    candidates_within(group, schedule, limits, each, 0)
-}
-
-/// The same, and those that copy an input first if `room` bytes of workspace are enough for that.
-pub(crate) fn candidates_within<'a>(
-    group: &'a Group,
-    schedule: &Schedule,
-    limits: &'a Limits,
-    each: usize,
-    room: usize,
 ) -> Vec<Candidate<'a>> {
     if group.is_sweep() {
         return sweep::candidate(&group.steps[0], limits).into_iter().collect();
@@ -42,7 +31,6 @@ pub(crate) fn candidates_within<'a>(
             candidates.extend(direct::candidates(step, schedule, limits, each));
         }
         candidates.extend(simt::candidates(step, schedule, limits, each));
-        candidates.extend(simt::copying_candidates(step, schedule, limits, each, room));
     }
     candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
     #[cfg(test)]

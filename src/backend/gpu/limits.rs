@@ -34,8 +34,6 @@ pub(crate) struct Limits {
     pub narrow_stores: bool,
     /// Whether a desktop may reset the device if one launch takes long.
     pub has_watchdog: bool,
-    /// Whether the compiler keeps to the registers that `Kernel::resident_blocks` leaves it.
-    pub caps_registers: bool,
     /// How much longer than on CUDA the patch family takes for each kibibyte of its patch, as a share of its time.
     pub patch_cost: f64,
 }
@@ -67,7 +65,6 @@ impl Limits {
         buffers: 64,
         narrow_stores: true,
         has_watchdog: false,
-        caps_registers: true,
         patch_cost: 0.0,
     };
 

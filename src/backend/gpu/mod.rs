@@ -25,7 +25,7 @@ pub(crate) mod tiers;
 pub(crate) mod timing;
 pub(crate) mod tune;
 
-pub(crate) use choose::{candidates, candidates_within};
+pub(crate) use choose::candidates;
 #[cfg(feature = "wgpu")]
 pub(crate) use launch::Recipe;
 pub(crate) use launch::{Candidate, Launch, Parameter, second_region};

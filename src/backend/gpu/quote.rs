@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use super::registers::fastest_first;
 use super::schedule::{bytes, leaders};
 use super::timing::{self, LATENCY, LAUNCH_BOUND, SEMIRING_FACTOR};
-use super::{Limits, Schedule, direct, parts, patch, rows, scatter, second_region, simt, sort, sweep};
+use super::{Limits, Schedule, direct, parts, patch, rows, scatter, simt, sort, sweep};
 use crate::program::{Estimate, Group, Role, Step};
 
 /// A way to sum a group's terms, and what the best kernel for it will roughly cost. The workspace is exact.
@@ -95,9 +95,7 @@ fn all(group: &Group, limits: &Limits) -> SmallVec<[Quote; 4]> {
     let mut quotes: SmallVec<_> =
         schedules.map(|(seconds, schedule)| Quote::new(direct::family(step), seconds, step, schedule)).collect();
     quotes.extend((step.terms() <= LONGEST_FUSED_SUM).then(fused).flatten());
-    let tiles = tiled(step, limits);
-    quotes.extend(tiles.as_ref().and_then(|plain| tiled_after_copy(step, plain, limits)));
-    quotes.extend(tiles);
+    quotes.extend(tiled(step, limits));
     quotes
 }
 
@@ -225,19 +223,4 @@ fn tiled(step: &Step, limits: &Limits) -> Option<Quote> {
     let (seconds, parts) = tiles.price(step, schedule.length(), limits);
     let schedule = schedule.split(parts, if matrices { simt::DEEPEST_MATRIX_STAGE } else { STAGE_GRANULE });
     Some(Quote::new(if matrices { simt::MATRIX_FAMILY } else { simt::FAMILY }, seconds, step, schedule))
-}
-
-/// The quote of the SIMT family with room to copy a small input whose layout is in the way. Its schedule suits the other
-/// input alone.
-fn tiled_after_copy(step: &Step, plain: &Quote, limits: &Limits) -> Option<Quote> {
-    /// The prices know nothing of scattered loads, and only have to prefer this quote.
-    const PRICE_SHARE: f64 = 0.97;
-    let seconds = plain.estimate.seconds;
-    let input = simt::copy::scattered_input(step, seconds, limits).filter(|_| !plain.schedule.is_cooperative)?;
-    let other = &step.inputs[1 - input].access;
-    let order = fastest_first(&other.strides).into_iter().filter(|&axis| axis >= step.kept);
-    let schedule = Schedule::led_by(step, order.map(|axis| (axis, 1))).split(plain.schedule.parts(), STAGE_GRANULE);
-    let regions = [parts::bytes(step, schedule.parts()), bytes(step, &step.inputs[input].access)];
-    let workspace = second_region(regions).checked_add(regions[1].checked_next_multiple_of(16)?)?;
-    Some(Quote { estimate: Estimate { seconds: PRICE_SHARE * seconds, workspace, ..plain.estimate }, schedule })
 }

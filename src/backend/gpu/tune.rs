@@ -28,7 +28,7 @@ pub(crate) fn alone(group: &Group) -> Program {
 
 /// The sum of products of row-major inputs, each given as its axes; the last list is the result's. The result's axes
 /// come first in `extents`.
-#[cfg(feature = "files")]
+#[cfg(any(feature = "files", all(test, feature = "wgpu")))]
 pub(crate) fn dense_step(terms: &[Vec<usize>], extents: &[usize], dtype: crate::types::DType) -> Step {
     let access = |index: usize| {
         let (mut strides, mut next) = (crate::types::Strides::from_elem(0, extents.len()), 1);

@@ -125,7 +125,6 @@ fn limits(info: &wgpu::AdapterInfo, features: Features, given: &wgpu::Limits, me
         buffers: given.max_storage_buffers_per_shader_stage as usize,
         narrow_stores: false,
         has_watchdog: info.device_type != DeviceType::Cpu,
-        caps_registers: false,
         patch_cost: 0.01,
     }
 }

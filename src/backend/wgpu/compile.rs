@@ -18,10 +18,7 @@ const TUNED_EACH: usize = 4;
 
 fn specialized(context: &Context, piece: &Group) -> Option<Recipe> {
     let quote = cut::quote(piece, &context.limits, &context.bounds)?;
-    gpu::candidates_within(piece, &quote.schedule, &context.limits, 1, quote.estimate.workspace)
-        .into_iter()
-        .next()
-        .map(Candidate::recipe)
+    gpu::candidates(piece, &quote.schedule, &context.limits, 1).into_iter().next().map(Candidate::recipe)
 }
 
 /// The piece on generic kernels and the seconds that a run loses by them, if they fit `room` bytes and the device.
@@ -44,10 +41,8 @@ fn tuned(context: &Arc<Context>, piece: &Group) -> Option<Recipe> {
         quote.estimate.workspace <= chosen.workspace && quote.estimate.seconds <= MOST_SLOWDOWN * chosen.seconds
     });
     quotes.sort_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds));
-    let mut candidates: Vec<_> = quotes
-        .iter()
-        .flat_map(|quote| gpu::candidates_within(piece, &quote.schedule, &context.limits, TUNED_EACH, chosen.workspace))
-        .collect();
+    let mut candidates: Vec<_> =
+        quotes.iter().flat_map(|quote| gpu::candidates(piece, &quote.schedule, &context.limits, TUNED_EACH)).collect();
     let modelled = candidates.first()?.seconds;
     candidates.retain(|candidate| candidate.seconds <= MOST_SLOWDOWN * modelled);
     let (recipes, program): (Vec<_>, _) = (candidates.into_iter().map(Candidate::recipe).collect(), tune::alone(piece));

@@ -100,40 +100,15 @@ fn check_family(wgpu: &Wgpu, family: &str, dtype: DType, rng: &mut fastrand::Rng
     let mut candidates: Vec<_> =
         quotes.iter().flat_map(|quote| gpu::candidates(&group, &quote.schedule, &wgpu.0.limits, 300)).collect();
     candidates.retain(|candidate| candidate.family == family);
-    Some(check_recipe(wgpu, &group, rng.choice(candidates)?.recipe(), rng))
-}
-
-fn check_recipe(wgpu: &Wgpu, group: &Group, recipe: gpu::Recipe, rng: &mut fastrand::Rng) -> usize {
+    let recipe = rng.choice(candidates)?.recipe();
     let step = &group.steps[0];
     let accesses = [&step.inputs[0].access, &step.inputs[1].access, &step.output];
-    let tensors = accesses.map(|access| whole_numbers(access.dtype, step.elements(access), rng));
+    let tensors = accesses.map(|access| whole_numbers(dtype, step.elements(access), rng));
     let program = Program { groups: vec![group.clone()], ..Program::default() };
     // The pieces of a program number their arguments in the same order.
     let executable = executable::compile(&wgpu.0, &program, &|_| Some(recipe.clone())).unwrap();
     assert!(result(wgpu, &executable, &tensors) == on_cpu(&program, &tensors), "{step:?}");
-    recipe.launches.len()
-}
-
-#[test]
-fn tiles_after_a_copy_agree_with_the_cpu_and_keep_to_their_workspace() {
-    let Some(wgpu) = adapter() else { return };
-    // On so slow a device, the copy is worth its launch for small products too.
-    let limits = gpu::Limits { flops_32: 1e9, launch_seconds: 1e-7, multiprocessors: 16, ..wgpu.0.limits.clone() };
-    let (rng, mut parts) = (&mut fastrand::Rng::with_seed(3), Vec::new());
-    while parts.len() < 12 {
-        let step = contraction([DType::F32, DType::C64, DType::I32][parts.len() % 3], rng);
-        let group = Group::single(step.clone());
-        for quote in gpu::quotes(&group, &limits).iter().filter(|_| step.outputs() * step.terms() < 1 << 21) {
-            let mut all = gpu::candidates_within(&group, &quote.schedule, &limits, 5, quote.estimate.workspace);
-            assert!(all.iter().all(|candidate| candidate.estimate().workspace <= quote.estimate.workspace));
-            all.retain(|candidate| candidate.workspace[1] > 0);
-            if let Some(candidate) = rng.choice(all) {
-                check_recipe(&wgpu, &group, candidate.recipe(), rng);
-                parts.push(quote.schedule.parts());
-            }
-        }
-    }
-    assert!(parts.contains(&1) && parts.iter().any(|&count| count > 1), "{parts:?}");
+    Some(recipe.launches.len())
 }
 
 #[test]
@@ -144,6 +119,22 @@ fn tiles_of_every_dtype_and_shape_agree_with_the_cpu() {
     let check = |(seed, &dtype)| check_family(&wgpu, "simt", dtype, &mut fastrand::Rng::with_seed(seed as u64));
     let launches: Vec<_> = (0..cases).zip(DType::ALL.iter().rev().filter(has).cycle()).filter_map(check).collect();
     assert!(launches.len() > cases / 2 && launches.contains(&2), "{launches:?}");
+}
+
+#[test]
+fn tiles_fit_odd_extents_and_follow_the_large_tensor() {
+    let limits = gpu::Limits { workgroup_memory: 48 << 10, ..gpu::Limits::H100 };
+    let seconds = |terms: [&[usize]; 3], extents: &[usize]| {
+        let group = Group::single(gpu::tune::dense_step(&terms.map(<[_]>::to_vec), extents, DType::F32));
+        let quote = gpu::quotes(&group, &limits).into_iter().find(|quote| quote.estimate.family == "simt").unwrap();
+        gpu::candidates(&group, &quote.schedule, &limits, 1).iter().find(|it| it.family == "simt").unwrap().seconds
+    };
+    // Eighty columns are five for each of sixteen threads, and cost less than the next power of two.
+    let product = |columns| seconds([&[0, 2], &[2, 1], &[0, 1]], &[1 << 16, columns, 2048]);
+    assert!(product(80) < 0.8 * product(128));
+    // The order of a small result's axes has next to no say in how a large input is read.
+    let summed = |result: &[usize]| seconds([&[3, 0, 1], &[3, 2], result], &[500, 300, 5, 400]);
+    assert!(summed(&[2, 1, 0]) < 1.2 * summed(&[2, 0, 1]));
 }
 
 #[test]

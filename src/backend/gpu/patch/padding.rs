@@ -4,11 +4,10 @@ use super::Patching;
 use super::slots::{Problem, Slot};
 use super::sweep::Sweep;
 use crate::backend::gpu::kernel::Expr;
-use crate::backend::gpu::timing::WARP;
+use crate::backend::gpu::timing::conflicts;
 use crate::program::ALIGNMENT;
 use crate::types::Strides;
 
-const BANKS: usize = 32;
 /// A further gap is taken if it brings the cycles down to this share.
 const WORTHWHILE_SHARE: f64 = 0.95;
 
@@ -90,20 +89,4 @@ impl Padding {
         }
         cycles
     }
-}
-
-/// The cycles of a warp's access to `width` elements at each lane's offset: the most words that one bank serves.
-fn conflicts(offset: impl Fn(usize) -> usize, width: usize, size: usize) -> f64 {
-    let (each, mut cycles) = ((width * size).div_ceil(4), 0);
-    // Wide accesses are served a part of the warp at a time.
-    let together = if each == 4 { WARP / 4 } else { WARP / each };
-    for first in (0..WARP).step_by(together) {
-        let mut words: Vec<usize> = (first..first + together).map(|lane| offset(lane) * size / 4).collect();
-        words.sort_unstable();
-        words.dedup();
-        let mut banks = [0; BANKS];
-        words.iter().for_each(|word| banks[word % BANKS] += 1);
-        cycles += banks.into_iter().max().unwrap_or(1);
-    }
-    f64::from(cycles)
 }

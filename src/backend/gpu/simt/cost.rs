@@ -1,88 +1,64 @@
-//! The shapes worth trying, and the modelled time of each.
+//! The modelled time of a shape.
+//!
+//! The weights were fitted to 6,000 timings of random products on an H200 under Vulkan. On products that they were not
+//! fitted to, the shape that they chose took 1.1 times as long as the best of some twenty.
 
 use super::problem::Problem;
+use super::runs::Runs;
 use super::thread_map::{self, Bit, ThreadMap};
-use super::{BATCH, COLUMNS, LEAST_SIDE, MATRIX_GAIN, ROWS, SUM, TileShape, matrices};
+use super::{BATCH, COLUMNS, MATRIX_GAIN, ROWS, SUM, TileShape, matrices};
+use crate::backend::gpu::schedule::bytes;
 use crate::backend::gpu::timing::{self, CACHE_BYTES, LATENCY, LINE, REGISTERS, SECTOR, SEMIRING_FACTOR, WARP};
-use crate::backend::gpu::{Limits, RESERVED_BYTES};
-
-/// The threads along the batch, the rows and the columns.
-const THREADS: &[[usize; 3]] = &[
-    [1, 16, 16],
-    [1, 8, 16],
-    [1, 16, 8],
-    [1, 8, 8],
-    [1, 32, 4],
-    [1, 4, 32],
-    [1, 64, 2],
-    [1, 2, 64],
-    [8, 4, 8],
-    [8, 4, 4],
-    [32, 2, 2],
-];
-
-/// A thread's rows and columns.
-const HELD: &[[usize; 2]] = &[[8, 8], [8, 4], [4, 8], [4, 4], [2, 2]];
+use crate::backend::gpu::{Limits, RESERVED_BYTES, parts};
+use crate::program::Access;
 
 /// The registers of a thread beside its tile and its loads, without and with cooperative matrices, and the most in all.
 const BASE_REGISTERS: usize = 32;
 const MATRIX_BASE_REGISTERS: usize = 40;
-const MOST_REGISTERS: usize = 200;
-/// Left to itself, a compiler spends so many registers on shapes that need `GREEDY_REGISTERS` that few blocks fit.
-const GREEDY_REGISTERS: usize = 128;
-const GREEDY_SLOWDOWN: f64 = 1.25;
+pub(super) const MOST_REGISTERS: usize = 200;
 /// The most blocks on a multiprocessor.
 const MOST_RESIDENT: usize = 16;
-/// The instructions for a tile, for a stage, for a load or a store, and for a digit of the sum or of another side.
-const TILE_INSTRUCTIONS: f64 = 60.0;
-const STAGE_INSTRUCTIONS: f64 = 16.0;
-const ACCESS_INSTRUCTIONS: f64 = 4.0;
-const SUM_DIGIT_INSTRUCTIONS: f64 = 5.0;
-const DIGIT_INSTRUCTIONS: f64 = 6.0;
-/// So many tiles in a row find the other input in the cache.
-const SHARING_TILES: f64 = 16.0;
+/// Each word that a thread has on its way to a stage slows it by this share, and a stage of over eight terms by the second.
+/// Both make a compiler spend more registers than are counted here.
+const HELD_WORD_SHARE: f64 = 0.018;
+const DEEP_STAGE_SHARE: f64 = 0.04;
+/// With cooperative matrices it does so only for shapes that need so many registers, which are slower by this factor.
+const GREEDY_REGISTERS: usize = 128;
+const GREEDY_SLOWDOWN: f64 = 1.25;
+
+/// The instructions for a tile, a stage, a load, a store to a stage and a store of results.
+const TILE_INSTRUCTIONS: f64 = 38.0;
+const STAGE_INSTRUCTIONS: f64 = 27.0;
+const LOAD_INSTRUCTIONS: f64 = 10.0;
+const STASH_INSTRUCTIONS: f64 = 8.0;
+const STORE_INSTRUCTIONS: f64 = 29.0;
+/// The instructions to divide a digit off a term's position, and off that of a row or a column.
+const SUM_DIGIT_INSTRUCTIONS: f64 = 5.7;
+const DIGIT_INSTRUCTIONS: f64 = 7.3;
 /// A multiprocessor has so many warp schedulers. An instruction takes one of them `ISSUE_CYCLES`, and the active warps
 /// share `STALL_CYCLES` more.
 const SCHEDULERS: f64 = 4.0;
-const ISSUE_CYCLES: f64 = 1.05;
-const STALL_CYCLES: f64 = 1.5;
+const ISSUE_CYCLES: f64 = 1.2;
+const STALL_CYCLES: f64 = 0.45;
 
-/// The shapes that fit the device and the problem, and whose stages do not straddle its parts.
-pub(super) fn shapes(problem: &Problem<'_>, by_matrices: bool, limits: &Limits) -> Vec<TileShape> {
-    let (lengths, parts) = (problem.sides.each_ref().map(|side| side.length), problem.parts());
-    if lengths[ROWS].min(lengths[COLUMNS]) < LEAST_SIDE {
-        return Vec::new();
-    }
-    let oversized = |shape: &TileShape| shape.tile().iter().zip(lengths).any(|(&tile, length)| tile / 2 >= length);
-    let fits = |shape: TileShape| {
-        shape.bytes(problem) <= limits.workgroup_memory && registers(problem, &shape) <= MOST_REGISTERS
-    };
-    let mut shapes = Vec::new();
-    if by_matrices {
-        shapes.extend(matrices::shapes(problem, limits).into_iter().map(|shape| TileShape { parts, ..shape }));
-    }
-    for (&threads, &held) in
-        THREADS.iter().flat_map(|threads| HELD.iter().map(move |held| (threads, held))).filter(|_| !by_matrices)
-    {
-        let shape = |depth| TileShape { threads, held, depth, parts, matrices: None };
-        // The shallowest stage is a last resort.
-        shapes.extend(
-            [4, 8, 16].into_iter().filter(|&depth| depth > 4 || lengths[SUM] == 4 || !fits(shape(8))).map(shape),
-        );
-    }
-    shapes
-        .retain(|shape| !oversized(shape) && fits(*shape) && (parts == 1 || problem.chunk.is_multiple_of(shape.depth)));
-    shapes
-}
+/// The cycles of the nearest cache for a load from a stage, for each turn of a store to one, and for a line of results.
+/// A line that is loaded takes one.
+const READ_CYCLES: f64 = 1.3;
+const STASH_CYCLES: f64 = 1.4;
+const STORED_LINE_CYCLES: f64 = 2.5;
+/// What a loaded sector costs the shared cache, and each one that a store touches beyond its own bytes. A stored one
+/// costs 1.
+const FETCHED_SECTORS: f64 = 0.66;
+const PARTIAL_SECTORS: f64 = 0.58;
 
-/// The `count` best shapes with their seconds, fastest first.
-pub(super) fn best(problem: &Problem<'_>, by_matrices: bool, limits: &Limits, count: usize) -> Vec<(f64, TileShape)> {
-    let shapes = shapes(problem, by_matrices, limits).into_iter();
-    let mut priced: Vec<_> = shapes.filter_map(|shape| Some((price(problem, shape, limits)?, shape))).collect();
-    priced.sort_by(|a, b| a.0.total_cmp(&b.0));
-    priced.truncate(count);
-    priced
-}
+/// So many tiles in a row find the other input in the cache.
+const SHARING_TILES: f64 = 16.0;
+/// For an input and for the result: how much longer than a copy their bytes take, and the bytes that each run wastes, if it
+/// starts on a pair of sectors and if it does not.
+const READING: [f64; 3] = [1.4, 6.0, 14.0];
+const WRITING: [f64; 3] = [1.5, 17.0, 73.0];
+/// The same factor for the pass that merges parts.
+const MERGING: f64 = 1.3;
 
 /// The kept sides in the order in which blocks walk them, so that neighbours share the larger input and memory's lines.
 pub(super) fn order(problem: &Problem<'_>, shape: &TileShape) -> [usize; 3] {
@@ -95,8 +71,8 @@ pub(super) fn order(problem: &Problem<'_>, shape: &TileShape) -> [usize; 3] {
     if interleaved { [BATCH, near, far] } else { [near, far, BATCH] }
 }
 
-fn registers(problem: &Problem<'_>, shape: &TileShape) -> usize {
-    let ([rows, columns], tile) = (shape.held, shape.tile());
+pub(super) fn registers(problem: &Problem<'_>, shape: &TileShape) -> usize {
+    let ([rows, columns], tile) = (shape.held, shape.room());
     let staged = (tile[BATCH] * (tile[ROWS] + tile[COLUMNS]) * shape.depth).div_ceil(shape.block());
     if shape.matrices.is_some() {
         return rows * columns + staged / 2 + MATRIX_BASE_REGISTERS;
@@ -110,92 +86,128 @@ pub(super) fn resident(problem: &Problem<'_>, shape: &TileShape, limits: &Limits
     by_registers.min(limits.multiprocessor_memory / (shape.bytes(problem) + RESERVED_BYTES)).clamp(1, MOST_RESIDENT)
 }
 
-/// The number of aligned pieces of `granule` bytes that all the combinations of `bits` touch.
-fn granules(bits: impl IntoIterator<Item = Bit>, granule: usize) -> f64 {
-    f64::from(1u32 << bits.into_iter().filter(|bit| (granule..usize::MAX).contains(&bit.stride)).count())
+/// What some code asks of a multiprocessor and of the shared cache, for each warp.
+#[derive(Default)]
+struct Work {
+    instructions: f64,
+    /// Of the nearest cache, which workgroup memory is a part of.
+    cycles: f64,
+    sectors: f64,
+}
+
+/// A shape's work, as it is added up.
+struct Tally<'a> {
+    problem: &'a Problem<'a>,
+    shape: &'a TileShape,
+    /// What is done for each stage, and once for each tile.
+    stage: Work,
+    tile: Work,
+    /// The time in device memory, as bytes of a copy.
+    far_bytes: f64,
+    /// The words that a thread loads for one stage.
+    held_words: f64,
+}
+
+impl Tally<'_> {
+    /// The divisions that a position on a side takes.
+    fn divisions(&self, side: usize) -> f64 {
+        self.problem.sides[side].digits.len().saturating_sub(1) as f64
+    }
+
+    /// Adds `count` bytes of a tensor, which a tile moves in `runs`.
+    fn add_far(&mut self, access: &Access, count: f64, runs: Runs, [factor, even, ragged]: [f64; 3]) {
+        let wasted = if timing::is_ragged(runs.bytes, &access.strides, access.dtype.size()) { ragged } else { even };
+        self.far_bytes += count * (factor + wasted / runs.bytes as f64);
+    }
+
+    /// Adds an input's way from device memory through a stage to the threads' registers.
+    fn add_input(&mut self, input: usize) {
+        let Tally { problem, shape, .. } = *self;
+        let (map, access, side) = (ThreadMap::new(problem, shape, input), &problem.input(input).access, ROWS + input);
+        let ([within, threads, loads], stage) = (map.split(), shape.stage(input, problem));
+        let (lanes, size) = (&threads[..threads.len().min(WARP.ilog2() as usize)], stage.dtype.size());
+        let count = (map.loads(shape).count() * map.threads) as f64 / shape.block() as f64;
+        let whole = if map.stays_whole { map.vector.min(16 / size) } else { 1 };
+        let stashes = count * (map.vector / whole) as f64;
+        let terms = f64::from(1u32 << loads.iter().filter(|bit| bit.side == SUM).count());
+        self.stage.instructions += LOAD_INSTRUCTIONS * count
+            + STASH_INSTRUCTIONS * stashes
+            + SUM_DIGIT_INSTRUCTIONS * terms * self.divisions(SUM);
+        self.tile.instructions += DIGIT_INSTRUCTIONS * count / terms * (self.divisions(BATCH) + self.divisions(side));
+        self.held_words += count * (map.vector * access.dtype.size()).div_ceil(4) as f64;
+
+        let reading = match matrices::patch(shape) {
+            Some(patch) => (patch[input] * size) as f64 / LINE as f64,
+            None => READ_CYCLES * shape.held[input].div_ceil(stage.run()) as f64,
+        };
+        let conflicts = timing::conflicts(|lane| thread_map::distance(&stage, lanes, lane), whole, size);
+        let lines = Runs::new(within.iter().chain(lanes).copied(), access, LINE).units();
+        self.stage.cycles += shape.depth as f64 * reading + STASH_CYCLES * stashes * conflicts + count * lines;
+
+        let runs = Runs::new(map.bits().iter().copied(), access, SECTOR);
+        let share = (shape.tile()[side] * WARP) as f64 / (shape.room()[side] * shape.block()) as f64;
+        self.stage.sectors += FETCHED_SECTORS * share * runs.units();
+        let (own, tiles) = (bytes(problem.step, access) as f64, |side| shape.tiles(problem, side) as f64);
+        let passes = if own / tiles(BATCH) > CACHE_BYTES { tiles(COLUMNS - input) / SHARING_TILES } else { 1.0 };
+        self.add_far(access, own * passes.max(1.0), runs, READING);
+    }
+
+    /// Adds the stores of the results, which come to `count` bytes in all.
+    fn add_output(&mut self, count: f64, limits: &Limits) {
+        let (Tally { problem, shape, .. }, output) = (&*self, &self.problem.step.output);
+        let bit = |side: usize, place: usize| Bit::of(problem, output, side, place);
+        let bits = |side: usize, extent: usize| (0..extent.ilog2() as usize).map(move |place| bit(side, place));
+        let [rows, columns] = shape.matrices.map_or(shape.grains, |unit| [1, unit.side.pow(2) / unit.threads]);
+        let (width, seats) = (problem.store_width(columns), thread_map::seating(problem, shape));
+        let lanes = seats.iter().take(WARP.ilog2() as usize);
+        let lanes = lanes.map(|&(side, place)| bit(side, place + [1, rows, columns][side].ilog2() as usize));
+        let units = |unit: usize| Runs::new(lanes.clone().chain(bits(COLUMNS, width)), output, unit).units();
+        let (own, across) = (width * output.dtype.size(), shape.held[1] as f64 / width as f64);
+        let (stores, sectors) = (shape.held[0] as f64 * across, units(SECTOR) * timing::store_factor(limits, own));
+        let divisions = shape.held[0] as f64 * self.divisions(ROWS) + across * self.divisions(COLUMNS);
+        let tile = [BATCH, ROWS, COLUMNS].into_iter().flat_map(|side| bits(side, shape.room()[side]));
+        let (lines, runs) = (units(LINE), Runs::new(tile, output, SECTOR));
+        self.tile.instructions += STORE_INSTRUCTIONS * stores + DIGIT_INSTRUCTIONS * divisions;
+        self.tile.cycles += STORED_LINE_CYCLES * stores * lines;
+        self.tile.sectors += stores * (sectors + PARTIAL_SECTORS * (sectors - (WARP * own / SECTOR) as f64).max(0.0));
+        self.add_far(output, count, runs, WRITING);
+    }
 }
 
 /// The modelled time; `None` if the blocks are more than a grid has.
-fn price(problem: &Problem<'_>, shape: TileShape, limits: &Limits) -> Option<f64> {
-    let (step, size) = (problem.step, problem.staged().size());
-    let [rows, columns] = shape.held.map(|held| held as f64);
-    let (depth, warps, vector) = (shape.depth as f64, (shape.block() / WARP) as f64, 16 / size);
-    let digits = |side: usize| problem.sides[side].digits.len() as f64;
-    let tiles = [BATCH, ROWS, COLUMNS].map(|side| shape.tiles(problem, side) as f64);
-
-    // For one stage: a warp's instructions and its cycles in the nearest cache, and the block's bytes from the next.
-    let reads = shape.held.map(|held| held.div_ceil(vector) as f64).iter().sum::<f64>();
-    let each = timing::instructions(step, limits) * if step.is_product() { 1.0 } else { SEMIRING_FACTOR };
-    let (mut instructions, mut cycles, mut cached) = match matrices::patch(&shape) {
-        Some([down, across]) => (
-            depth * rows * columns / MATRIX_GAIN + STAGE_INSTRUCTIONS,
-            depth * (down + across) as f64 * 2.0 / LINE as f64,
-            0.0,
-        ),
-        None => (depth * (rows * columns * each + reads) + STAGE_INSTRUCTIONS, depth * reads * 2.0, 0.0),
+pub(super) fn price(problem: &Problem<'_>, shape: &TileShape, limits: &Limits) -> Option<f64> {
+    let (step, parts) = (problem.step, shape.parts);
+    let each = match shape.matrices {
+        Some(_) => 1.0 / MATRIX_GAIN,
+        None => timing::instructions(step, limits) * if step.is_product() { 1.0 } else { SEMIRING_FACTOR },
     };
-    let (mut setup, mut far) = (TILE_INSTRUCTIONS, 0.0);
-    for input in 0..2 {
-        let (map, access) = (ThreadMap::new(problem, &shape, input), &problem.input(input).access);
-        let [within, threads, loads] = map.split();
-        let count = f64::from(1u32 << loads.len());
-        let bytes = map.vector * shape.stage(input, problem).dtype.size();
-        let stores = if map.stays_whole { bytes.div_ceil(16) } else { map.vector } as f64;
-        let warp = within.iter().chain(threads.iter().take(5)).copied();
-        instructions += count * (ACCESS_INSTRUCTIONS + SUM_DIGIT_INSTRUCTIONS * digits(SUM) + 2.0 * stores);
-        cycles += count * (2.0 * granules(warp, LINE) + bytes.max(4) as f64 / if map.stays_whole { 4.0 } else { 2.0 });
-        cached += granules(map.bits().iter().copied(), SECTOR) * SECTOR as f64;
-        setup += count * DIGIT_INSTRUCTIONS * (digits(BATCH) + digits(ROWS + input));
-        let bytes = step.elements(access) as f64 * access.dtype.size() as f64;
-        let run = granules(map.bits().iter().copied(), SECTOR) / granules(map.bits().iter().copied(), 2 * LINE)
-            * SECTOR as f64;
-        let passes =
-            if bytes / tiles[BATCH] > CACHE_BYTES { (tiles[COLUMNS - input] / SHARING_TILES).max(1.0) } else { 1.0 };
-        far += bytes * passes * timing::run_penalty(run as usize, &access.strides, access.dtype.size());
-    }
+    let arithmetic = (shape.depth * shape.held[0] * shape.held[1]) as f64 * each;
+    let [stage, tile] = [STAGE_INSTRUCTIONS + arithmetic, TILE_INSTRUCTIONS]
+        .map(|instructions| Work { instructions, ..Work::default() });
+    let (mut tally, partial) =
+        (Tally { problem, shape, stage, tile, far_bytes: 0.0, held_words: 0.0 }, parts::bytes(step, parts) as f64);
+    (0..2).for_each(|input| tally.add_input(input));
+    tally.add_output(partial.max(bytes(step, &step.output) as f64), limits);
 
-    // The same for the stores of one tile.
-    let runs =
-        shape.matrices.map_or(shape.held.map(|held| held.min(vector)), |unit| [1, unit.side.pow(2) / unit.threads]);
-    let width = problem.vector(&step.output, COLUMNS, 0).min(runs[1]);
-    let lanes = thread_map::seating(problem, &shape).into_iter().take(5).map(|(side, place)| {
-        Bit::of(problem, &step.output, side, place + if side == BATCH { 0 } else { runs[side - ROWS].ilog2() as usize })
-    });
-    let stores = rows * columns / width as f64;
-    let atomics = timing::store_factor(limits, width * step.output.dtype.size());
-    let (stored, lines) = (
-        stores * granules(lanes.clone(), SECTOR) * SECTOR as f64 * atomics,
-        2.0 * stores * granules(lanes, LINE).max(width as f64),
-    );
-    setup += ACCESS_INSTRUCTIONS * stores
-        + DIGIT_INSTRUCTIONS * (rows * digits(ROWS) + columns / width as f64 * digits(COLUMNS));
-    let output = step.outputs() as f64 * step.output.dtype.size() as f64;
-
-    let (stages, tiles) = (shape.tiles(problem, SUM), tiles.iter().product::<f64>());
-    let (resident, processors) = (resident(problem, &shape, limits) as f64, limits.multiprocessors as f64);
-    let seconds = |parts: usize| {
-        let (blocks, turns) = (tiles * parts as f64, stages.div_ceil(parts) as f64);
+    let blocks =
+        [BATCH, ROWS, COLUMNS].map(|side| shape.tiles(problem, side) as f64).iter().product::<f64>() * parts as f64;
+    let (turns, warps) = (shape.tiles(problem, SUM).div_ceil(parts) as f64, (shape.block() / WARP) as f64);
+    let total = |of: fn(&Work) -> f64| warps * (turns * of(&tally.stage) + of(&tally.tile));
+    let queued = (blocks / limits.multiprocessors as f64).ceil();
+    let (resident, busy) = (queued.min(resident(problem, shape, limits) as f64), timing::cycles(limits, blocks));
+    let times = [
+        tally.far_bytes / limits.bandwidth,
+        timing::cached(limits, blocks * total(|work| work.sectors) * SECTOR as f64),
         // Few warps cannot hide each other's waits.
-        let active = warps * resident.min((blocks / processors).ceil());
-        let busy = timing::cycles(limits, blocks) * warps;
-        let busy = if !limits.caps_registers && registers(problem, &shape) >= GREEDY_REGISTERS {
-            GREEDY_SLOWDOWN * busy
-        } else {
-            busy
-        };
-        let times = [
-            (far + output) / limits.bandwidth,
-            timing::cached(limits, blocks * (turns * cached + warps * stored)),
-            busy * (turns * instructions + setup) / SCHEDULERS
-                * (ISSUE_CYCLES + STALL_CYCLES / active)
-                * (SCHEDULERS / active).max(1.0),
-            busy * (turns * cycles + lines),
-            (blocks / (resident * processors)).ceil() * LATENCY * (turns + 1.0),
-        ];
-        let partial = 2.0 * (parts * step.compute.size()) as f64 * step.outputs() as f64 / limits.bandwidth;
-        limits.launch_seconds
-            + timing::overlapped(&times)
-            + if parts > 1 { limits.launch_seconds + partial } else { 0.0 }
+        busy * total(|work| work.instructions) / SCHEDULERS * (ISSUE_CYCLES + STALL_CYCLES / (warps * resident)),
+        busy * total(|work| work.cycles),
+        queued / resident * LATENCY * (turns + 0.5),
+    ];
+    let crowding = match (shape.matrices, 1.0 + HELD_WORD_SHARE * tally.held_words) {
+        (Some(_), _) if registers(problem, shape) >= GREEDY_REGISTERS => GREEDY_SLOWDOWN,
+        (Some(_), _) => 1.0,
+        (None, factor) => factor * if shape.depth > 8 { 1.0 + DEEP_STAGE_SHARE } else { 1.0 },
     };
-    (tiles * shape.parts as f64 <= f64::from(i32::MAX)).then(|| seconds(shape.parts))
+    let merge = if parts > 1 { limits.launch_seconds + MERGING * partial / limits.bandwidth } else { 0.0 };
+    (blocks <= f64::from(i32::MAX)).then(|| limits.launch_seconds + crowding * timing::overlapped(&times) + merge)
 }

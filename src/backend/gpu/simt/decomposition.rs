@@ -1,6 +1,5 @@
 //! From positions on the sides to elements of the tensors.
 
-use super::COLUMNS;
 use super::problem::{Problem, Side};
 use crate::backend::gpu::kernel::{Builder, Divisor, Expr, Memory, Value};
 use crate::program::Access;
@@ -104,13 +103,6 @@ pub(super) struct Offsets<'b> {
 }
 
 impl<'b> Sink<'_, 'b> {
-    /// How many of a run of `most` columns one store may take.
-    pub fn width(&self, most: usize) -> usize {
-        let step = self.problem.step;
-        let accesses = [&step.output].into_iter().chain(step.epilogue.inputs.iter().map(|input| &input.access));
-        accesses.map(|access| self.problem.vector(access, COLUMNS, 0)).fold(most, usize::min)
-    }
-
     /// `index` counts from the tile's corner.
     pub fn locate(&self, side: usize, index: Expr<'b>) -> Offsets<'b> {
         let position = self.sides[side].position(self.corner[side] + index);

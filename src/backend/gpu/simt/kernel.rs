@@ -3,8 +3,9 @@
 use super::decomposition::{Decomposition, Operand, Sink};
 use super::matrices::Sums;
 use super::problem::Problem;
+use super::shape::Stage;
 use super::thread_map::{self, ThreadMap};
-use super::{BATCH, COLUMNS, ROWS, SUM, Stage, TileShape, cost};
+use super::{BATCH, COLUMNS, ROWS, SUM, TileShape, cost};
 use crate::backend::gpu::kernel::{Builder, Expr, Memory, Packet, Unroll, Value, Variable};
 use crate::backend::gpu::{Launch, Limits};
 use crate::types::Binary;
@@ -28,9 +29,9 @@ struct Feed<'b> {
     layout: Stage,
     /// Of the thread's first element, in the tile.
     coordinates: [Expr<'b>; 4],
-    /// For each of the thread's loads, the offset of its batch and its row or column. Those past the end take the
-    /// first instead, since their results are never stored.
-    bases: Vec<Expr<'b>>,
+    /// The number of each of the thread's loads, and the offset of its batch and its row or column. Those past the end
+    /// take the first instead, since their results are never stored.
+    bases: Vec<(usize, Expr<'b>)>,
 }
 
 /// What all the parts of the kernel share.
@@ -114,11 +115,17 @@ impl<'b> Block<'b> {
         let [_, threads, loads] = map.split();
         let coordinates = coordinates(b, &threads.iter().map(|bit| (bit.side, bit.place)).collect::<Vec<_>>());
         let base = |load: usize| {
-            let index = |side: usize| self.corner[side] + coordinates[side] + thread_map::spread(loads, load)[side];
-            let offset = |side: usize| operand.offset(side, &self.sides[side].position(index(side)));
-            offset(BATCH) + offset(ROWS + input)
+            let offset = |side: usize| {
+                let (first, end) = (thread_map::spread(loads, load)[side], self.shape.tile()[side]);
+                let mut index = coordinates[side] + first;
+                if first + thread_map::spread(threads, usize::MAX)[side] >= end {
+                    index = index.lt(end).select(index, 0);
+                }
+                operand.offset(side, &self.sides[side].position(self.corner[side] + index))
+            };
+            (load, offset(BATCH) + offset(ROWS + input))
         };
-        let bases = (0..1 << loads.len()).map(base).collect();
+        let bases = map.loads(self.shape).map(base).collect();
         let layout = self.shape.stage(input, problem);
         let stages = b.workgroup(layout.dtype, 2 * layout.elements);
         Feed { input, operand, map, stages, layout, coordinates, bases }
@@ -127,7 +134,7 @@ impl<'b> Block<'b> {
     /// Starts the loads of the stage that begins at `term`. Each comes with whether its terms exist.
     fn fetch(&self, feed: &Feed<'b>, term: Expr<'b>) -> Vec<(Expr<'b>, Packet<'b>)> {
         let loads = feed.map.split()[2];
-        let load = |(load, &base): (usize, &Expr<'b>)| {
+        let load = |&(load, base): &(usize, Expr<'b>)| {
             let position =
                 self.sides[SUM].position(term + feed.coordinates[SUM] + thread_map::spread(loads, load)[SUM]);
             let mut guard = position.inside & self.moves(feed);
@@ -137,7 +144,7 @@ impl<'b> Block<'b> {
             let index = base + feed.operand.unchecked_offset(SUM, &position);
             (guard, feed.operand.memory.fetch(guard, index, feed.map.vector))
         };
-        feed.bases.iter().enumerate().map(load).collect()
+        feed.bases.iter().map(load).collect()
     }
 
     fn moves(&self, feed: &Feed<'b>) -> Expr<'b> {
@@ -148,14 +155,15 @@ impl<'b> Block<'b> {
     /// Applies the prologue to what was loaded, and stores it in a stage.
     fn stash(&self, feed: &Feed<'b>, fetched: &[(Expr<'b>, Packet<'b>)], stage: Expr<'b>) {
         let (b, step, input) = (self.b, self.problem.step, self.problem.input(feed.input));
-        let ([within, _, loads], at, strides) = (feed.map.split(), feed.coordinates, feed.layout.strides);
-        let place = |at: [usize; 4]| at.iter().zip(strides).map(|(at, stride)| at * stride).sum::<usize>();
-        let [batch, term, outer] = [BATCH, SUM, ROWS + feed.input].map(|side| at[side] * strides[side]);
-        let first = stage * feed.layout.elements + (batch + term + outer);
+        let ([within, threads, loads], layout) = (feed.map.split(), &feed.layout);
+        let slots: Vec<_> = threads.iter().map(|bit| (bit.side, layout.slot(bit.side, bit.place))).collect();
+        let at = coordinates(b, &slots);
+        let [batch, term, outer] = [BATCH, SUM, ROWS + feed.input].map(|side| at[side] * layout.strides[side]);
+        let first = stage * layout.elements + (batch + term + outer);
         b.when(self.moves(feed), || {
-            for (load, (exists, packet)) in fetched.iter().enumerate() {
+            for (&(load, _), (exists, packet)) in feed.bases.iter().zip(fetched) {
                 let to = |element: usize| {
-                    first + (place(thread_map::spread(loads, load)) + place(thread_map::spread(within, element)))
+                    first + (thread_map::distance(layout, loads, load) + thread_map::distance(layout, within, element))
                 };
                 if self.shape.matrices.is_some() {
                     match feed.map.stays_whole {
@@ -190,23 +198,18 @@ impl<'b> Block<'b> {
         }
     }
 
-    /// How many of a thread's rows or columns are consecutive, and how far apart such runs start.
-    fn runs(&self, input: usize) -> (usize, usize) {
-        let run = self.shape.held[input].min(16 / self.problem.staged().size());
-        (run, run * self.shape.threads[ROWS + input])
-    }
-
     /// Merges the terms of one stage into the thread's totals.
     fn multiply(&self, feeds: &[Feed<'b>; 2], seat: [Expr<'b>; 4], stage: Expr<'b>, totals: &[Variable<'b>]) {
         let (b, step, depth) = (self.b, self.problem.step, self.shape.depth);
         b.repeat(depth, Unroll::By(depth), |term| {
             let [rows, columns] = feeds.each_ref().map(|feed| {
-                let (Stage { strides, elements, .. }, (run, gap)) = (feed.layout, self.runs(feed.input));
-                let own = seat[BATCH] * strides[BATCH] + seat[ROWS + feed.input] * run;
-                let start = stage * elements + own + term * strides[SUM];
-                let runs =
-                    (0..self.shape.held[feed.input] / run).flat_map(|at| feed.stages.load(start + at * gap, run));
-                runs.map(|value| value.convert(step.compute)).collect::<Vec<_>>()
+                let (Stage { strides, elements, .. }, run) = (feed.layout, feed.layout.run());
+                let (side, held) = (ROWS + feed.input, self.shape.held[feed.input]);
+                let start = stage * elements + (seat[BATCH] * strides[BATCH] + seat[side] * run) + term * strides[SUM];
+                let load = |at: usize| {
+                    feed.stages.load(start + at * self.shape.threads[side], (held - at).next_power_of_two().min(run))
+                };
+                (0..held).step_by(run).flat_map(load).take(held).map(|it| it.convert(step.compute)).collect::<Vec<_>>()
             });
             let pairs = rows.iter().flat_map(|&row| columns.iter().map(move |&column| (row, column)));
             for (total, (row, column)) in totals.iter().zip(pairs) {
@@ -229,10 +232,10 @@ impl<'b> Block<'b> {
 
     fn store(&self, seat: [Expr<'b>; 4], totals: &[Variable<'b>]) {
         let sink = self.sink();
-        let width = sink.width(self.runs(1).0);
+        let width = self.problem.store_width(self.shape.grains[1]);
         let held = |input: usize, at: usize| {
-            let (run, gap) = self.runs(input);
-            sink.locate(ROWS + input, seat[ROWS + input] * run + (at / run * gap + at % run))
+            let (side, grain) = (ROWS + input, self.shape.grains[input]);
+            sink.locate(side, seat[side] * grain + (at / grain * grain * self.shape.threads[side] + at % grain))
         };
         let batch = sink.locate(BATCH, seat[BATCH]);
         let columns: Vec<_> = (0..self.shape.held[1]).step_by(width).map(|at| held(1, at)).collect();

@@ -24,7 +24,7 @@ pub(super) fn shapes(problem: &Problem<'_>, limits: &Limits) -> Vec<TileShape> {
     for (rows, columns) in SIDES.into_iter().flat_map(|rows| SIDES.map(|columns| (rows, columns))) {
         for (down, depth) in [8, 16].into_iter().flat_map(|down| [16, 32, 64].map(|depth| (down, depth))) {
             let (threads, held) = ([1, down, 16], [rows / down, columns / 16]);
-            shapes.push(TileShape { threads, held, depth, parts: 1, matrices: limits.matrices });
+            shapes.push(TileShape { threads, held, grains: held, depth, parts: 1, matrices: limits.matrices });
         }
     }
     shapes.retain(|shape| patch(shape).is_some());
@@ -86,7 +86,7 @@ impl<'b> Sums<'b> {
     pub fn store(&self, sink: &Sink<'_, 'b>) {
         let (b, Matrices { side, threads }) = (self.b, self.unit);
         let (memory, each) = (b.workgroup(DType::F32, exit(self.shape)), side * side / threads);
-        let (width, (down, across)) = (sink.width(each), (b.thread() % threads * each).div_rem(side));
+        let (width, (down, across)) = (sink.problem.store_width(each), (b.thread() % threads * each).div_rem(side));
         let batch = sink.locate(super::BATCH, b.index(0));
         for (first, matrices) in (0..).step_by(side).zip(self.matrices.chunks(self.patch[1] / side)) {
             let row = sink.locate(ROWS, self.corner[0] + down + first);

@@ -6,8 +6,10 @@
 use smallvec::SmallVec;
 
 use super::problem::Problem;
+use super::shape::Stage;
 use super::{BATCH, COLUMNS, ROWS, SUM, TileShape};
 use crate::backend::gpu::Matrices;
+use crate::backend::gpu::timing::{LINE, WARP};
 use crate::program::Access;
 
 /// One bit of a tile's coordinates.
@@ -37,20 +39,29 @@ pub(super) struct ThreadMap {
 
 impl ThreadMap {
     pub fn new(problem: &Problem<'_>, shape: &TileShape, input: usize) -> ThreadMap {
-        let (access, tile) = (&problem.input(input).access, shape.tile());
+        let (access, room) = (&problem.input(input).access, shape.room());
         let side =
-            |side: usize| (0..tile[side].ilog2() as usize).map(move |place| Bit::of(problem, access, side, place));
+            |side: usize| (0..room[side].ilog2() as usize).map(move |place| Bit::of(problem, access, side, place));
         let mut bits: SmallVec<[Bit; 16]> = [ROWS + input, SUM, BATCH].into_iter().flat_map(side).collect();
         bits.sort_by_key(|bit| bit.stride.wrapping_sub(1));
         let (first, elements) = (bits[0], 1usize << bits.len());
         let run =
             bits.iter().zip(first.place..).take_while(|(bit, place)| (bit.side, bit.place) == (first.side, *place));
-        let vector = problem.vector(access, first.side, first.place).min(1 << run.count());
-        let stays_whole = first.place == 0 && shape.stage(input, problem).strides[first.side] == 1;
-        ThreadMap { bits, vector, threads: shape.block().min(elements / vector), stays_whole }
+        // No vector straddles two tiles.
+        let even = (shape.tile()[first.side].trailing_zeros() as usize).saturating_sub(first.place);
+        let vector = problem.vector(access, first.side, first.place).min(1 << run.count().min(even));
+        let stage = shape.stage(input, problem);
+        let is_neighbour = |place: usize| stage.distance(first.side, first.place + place) == 1 << place;
+        let stays_whole = (0..vector.ilog2().max(1) as usize).all(is_neighbour);
+        let threads = shape.block().min(elements / vector);
+        // Past a warp the order is free. A thread whose loads share their terms finds those terms' digits only once.
+        if problem.sides[SUM].digits.len() > 1 {
+            bits[(vector * threads.min(WARP)).ilog2() as usize..].sort_by_key(|bit| bit.side != SUM);
+        }
+        ThreadMap { bits, vector, threads, stays_whole }
     }
 
-    /// All the bits, nearest first.
+    /// All the bits.
     pub fn bits(&self) -> &[Bit] {
         &self.bits
     }
@@ -61,6 +72,12 @@ impl ThreadMap {
         let (threads, loads) = rest.split_at(self.threads.ilog2() as usize);
         [within, threads, loads]
     }
+
+    /// The numbers of a thread's loads, less those that lie wholly in the room past the end of the tile.
+    pub fn loads(&self, shape: &TileShape) -> impl Iterator<Item = usize> + '_ {
+        let (bits, tile) = (self.split()[2], shape.tile());
+        (0..1 << bits.len()).filter(move |&load| spread(bits, load).iter().zip(tile).all(|(&at, end)| at < end))
+    }
 }
 
 /// The coordinates on each side that `number` sets, when it is spread over `bits`.
@@ -70,6 +87,11 @@ pub(super) fn spread(bits: &[Bit], number: usize) -> [usize; 4] {
         coordinates[bit.side] |= (number >> at & 1) << bit.place;
     }
     coordinates
+}
+
+/// How far in a stage `number` moves, when it is spread over `bits`.
+pub(super) fn distance(stage: &Stage, bits: &[Bit], number: usize) -> usize {
+    bits.iter().enumerate().map(|(at, bit)| (number >> at & 1) * stage.distance(bit.side, bit.place)).sum()
 }
 
 /// The bits of a thread's number as the sides that they walk, lowest first. A warp covers a patch, so that its reads
@@ -83,8 +105,13 @@ pub(super) fn seating(problem: &Problem<'_>, shape: &TileShape) -> SmallVec<[(us
         let bits = |side: usize, count: usize| (0..count.ilog2() as usize).map(move |place| (side, place));
         return bits(COLUMNS, threads / side).chain(bits(ROWS, side)).collect();
     }
-    let near =
-        if batch_first { [(BATCH, 5), (COLUMNS, 1), (ROWS, 1)] } else { [(COLUMNS, 3), (ROWS, 2), (COLUMNS, 5)] };
+    // So many bits of the columns make one store of a warp fill a line.
+    let line = (LINE / (problem.store_width(shape.grains[1]) * problem.staged().size())).max(8).ilog2() as usize;
+    let near = if batch_first {
+        [(BATCH, 5), (COLUMNS, line - 1), (ROWS, 1)]
+    } else {
+        [(COLUMNS, line), (ROWS, 2), (COLUMNS, 5)]
+    };
     for (side, most) in near.into_iter().chain([(COLUMNS, 10), (ROWS, 10), (BATCH, 10)]) {
         while next[side] < all[side].min(most) {
             seats.push((side, next[side]));
