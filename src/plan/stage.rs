@@ -8,7 +8,7 @@ use super::scratch::Scratch;
 use crate::backend::{Backend, Binding, CompileOptions, Executable};
 use crate::cache::Cache;
 use crate::error::{Error, Result};
-use crate::program::{ALIGNMENT, CostModel, Estimate, Graph, Group, Node, Program, Value, lower};
+use crate::program::{ALIGNMENT, CostModel, Estimate, Graph, Group, Node, Place, Program, Step, Value, lower};
 use crate::types::Scalar;
 
 /// The variants that are kept: one for each alignment of five arguments.
@@ -46,6 +46,7 @@ impl CostModel for Frugal<'_> {
 }
 
 pub(super) struct Stage {
+    /// Empty once the stage is compiled.
     pub graph: Graph,
     pub program: Program,
     backend: Arc<dyn Backend>,
@@ -94,10 +95,7 @@ impl Stage {
         (self.options, self.limit) = (CompileOptions { memory_limit: Some(limit), ..options }, limit);
         let usual = self.usual.insert(self.backend.compile(&self.program, self.options)?);
         self.program.estimates.iter_mut().zip(usual.families()).for_each(|(estimate, family)| estimate.family = family);
-        if self.aligned.is_empty() {
-            // Only variants would need the graph.
-            self.graph = Graph::default();
-        }
+        self.graph = Graph::default();
         self.program.groups.shrink_to_fit();
         self.program.mentions.shrink_to_fit();
         Ok(())
@@ -148,18 +146,24 @@ impl Stage {
 
     fn variant(&self, arguments: &[Binding<'_>]) -> Result<Arc<dyn Executable>> {
         self.variants.get_or_make(self.misaligned(arguments).collect(), |misaligned| {
-            let mut graph = self.graph.clone();
-            for argument in graph.values.iter_mut().filter_map(|value| value.argument.as_mut()) {
-                argument.aligned &= !misaligned.contains(&argument.index);
+            // The steps stay as they are, so that no address changes a sum. Only their workspace may grow.
+            let mut program = self.program.clone();
+            for (group, estimate) in program.groups.iter_mut().zip(&mut program.estimates) {
+                for access in group.steps.iter_mut().flat_map(Step::accesses_mut) {
+                    access.aligned &= !matches!(access.place, Place::Argument(index) if misaligned.contains(&index));
+                }
+                *estimate = self.backend.estimate(group).unwrap_or(*estimate);
             }
-            let mut program = lower(graph.clone(), self.backend.as_ref())?;
-            if program.peak() > self.limit {
-                program = Frugal(self.backend.as_ref()).lower(graph)?;
+            let needed = program.peak();
+            if needed > self.limit {
+                // There is no room for aligned copies, so the backend must find kernels that need none.
+                program.estimates.clone_from(&self.program.estimates);
             }
-            if program.peak() > self.limit {
-                return Err(Error::MemoryLimit { limit: self.limit, needed: program.peak() });
+            let variant = self.backend.compile(&program, self.options)?;
+            if needed > self.limit && variant.scratch_bytes() > self.limit.max(self.scratch_bytes()) {
+                return Err(Error::MemoryLimit { limit: self.limit, needed });
             }
-            Ok((self.backend.compile(&program, self.options)?.into(), 1))
+            Ok((variant.into(), 1))
         })
     }
 }

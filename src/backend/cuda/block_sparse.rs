@@ -51,18 +51,14 @@ impl Cuda {
 
 #[cfg(test)]
 mod tests {
-    use super::super::nvrtc::Compiler;
-    use super::super::tests::skip;
+    use super::super::tests::{assert_compiles, compiler};
     use super::*;
     use crate::program::Place::Argument;
     use crate::program::block_sparse::{Problem, Segment};
 
     #[test]
     fn every_kind_of_table_compiles_with_narrow_and_wide_indices() {
-        let compiler = match Compiler::load(13) {
-            Ok(compiler) => compiler,
-            Err(error) => return skip("nvrtc", error),
-        };
+        let Some(compiler) = compiler() else { return };
         let cases = [(90, DType::C128, 1), (80, DType::F32, 1 << 33), (89, DType::C64, 1 << 33)];
         for (arch, dtype, elements) in cases {
             let (tables, temporaries, arenas) = Default::default();
@@ -72,12 +68,12 @@ mod tests {
                 let mut table = ProblemTable::new(kind, Argument(0), Some(Argument(1)), Argument(2));
                 table.problems.push(Problem { extents: [2, 2, 2, 1], segments: 0..1, ..Problem::default() });
                 table.segments.push(Segment { terms: 2, ..Segment::default() });
-                let (hardware, target) = (Hardware::example(arch), compiler.target(arch).unwrap());
+                let hardware = Hardware::example(arch);
                 let [KernelLaunch { code, .. }] = &launches(&table, &mut records, &hardware)[..] else {
                     panic!("not one launch")
                 };
                 assert!(code.shared_bytes() <= hardware.shared_bytes);
-                compiler.compile(code.name(), &code.source(), &target).unwrap();
+                assert_compiles(&compiler, code, arch);
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The library family: steps that are strided batched matrix products, and their modelled time.
 
 use super::hardware::{Hardware, LAUNCH_SECONDS};
+use crate::backend::gpu::timing::overlapped;
 use crate::program::{ALIGNMENT, Access, Linear, Place, Role, Step};
 use crate::types::{DType, Precision};
 
@@ -244,9 +245,7 @@ impl Gemm {
         let memory = bytes
             / hardware.bandwidth
             / if alignment == VECTOR_BYTES { BANDWIDTH_SHARE } else { UNVECTORISED_BANDWIDTH_SHARE };
-        // Arithmetic and memory overlap, but not perfectly, which a 4-norm stands for.
-        (products.powi(4) + memory.powi(4)).powf(0.25)
-            + LAUNCH_SECONDS * if self.workspace > 0 { SPLIT_LAUNCHES } else { LAUNCHES }
+        overlapped(&[products, memory]) + LAUNCH_SECONDS * if self.workspace > 0 { SPLIT_LAUNCHES } else { LAUNCHES }
     }
 }
 

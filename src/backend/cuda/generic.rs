@@ -2,11 +2,11 @@
 
 use super::gemm::Gemm;
 use super::operation::{Argument, Code, KernelLaunch, Operation};
-use super::pack;
 use super::quote::{Engine, Quote};
 use super::route::Model;
 use super::tile::bf16x3::{Bf16x3, Gate};
 use super::tile::{self, Math};
+use super::{pack, realign};
 use crate::backend::gpu::generic::{Call, Calls};
 use crate::backend::gpu::{Schedule, parts};
 use crate::program::{Group, Input, Step};
@@ -108,9 +108,10 @@ impl Model {
             Engine::Tensor { .. } if group.steps[0].compute.is_integer() => recorder.copy(&group.steps[0])?,
             Engine::Tensor { math: Math::Bytes, .. } => return None,
             Engine::Tensor { copies, .. } | Engine::Patch { copies, .. } | Engine::Library { copies, .. } => {
-                let packed = pack::pack(&group.steps[0], *copies)?;
+                let moved = realign::stand_ins(&group.steps[0], quote, &self.hardware);
+                let packed = pack::pack(moved.as_ref().map_or(&group.steps[0], |moved| &moved.product), *copies)?;
                 recorder.calls.start = packed.bytes;
-                packed.before.iter().try_for_each(|copy| recorder.copy(copy))?;
+                moved.iter().chain([&packed]).flat_map(|it| &it.before).try_for_each(|copy| recorder.copy(copy))?;
                 if let Engine::Tensor { math, schedule, .. } | Engine::Patch { math, schedule, .. } = &quote.engine {
                     recorder.tensor(&packed.product, *math, schedule)?;
                 } else if let Engine::Library { workspace, .. } = quote.engine {
@@ -120,10 +121,14 @@ impl Model {
                         ..Gemm::new(&packed.product, &self.hardware)?
                     };
                     let seconds = gemm.seconds(&packed.product, &self.hardware);
-                    recorder.calls.start += workspace;
+                    recorder.calls.start = quote.estimate.workspace;
                     recorder.push(Some(Operation::Library(Box::new(gemm))), seconds);
                 }
-                packed.after.iter().try_for_each(|copy| recorder.copy(copy))?;
+                [&packed]
+                    .into_iter()
+                    .chain(&moved)
+                    .flat_map(|it| &it.after)
+                    .try_for_each(|copy| recorder.copy(copy))?;
             }
         }
         recorder.push(None, 0.0);

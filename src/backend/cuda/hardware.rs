@@ -17,7 +17,7 @@ pub(crate) struct Hardware {
     pub shared_bytes: usize,
     /// Whether tensor cores multiply f64 as fast as the ordinary cores multiply f32.
     pub fast_f64: bool,
-    /// The weights of the tile kernel's cost model.
+    /// The weights of the cost models.
     pub weights: &'static Weights,
 }
 

@@ -28,6 +28,7 @@ mod pack;
 mod prebuilt;
 mod queue;
 mod quote;
+mod realign;
 mod review;
 mod route;
 mod sweep;

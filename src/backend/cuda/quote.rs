@@ -10,9 +10,9 @@ use smallvec::SmallVec;
 use super::gemm::{self, Gemm};
 use super::hardware::{Hardware, LAUNCH_SECONDS};
 use super::pack::{self, Packed};
-use super::sweep;
 use super::tile::bf16x3::Bf16x3;
 use super::tile::{self, Math};
+use super::{realign, sweep};
 use crate::backend::gpu::quote::{CACHE_GAIN, Tiles};
 use crate::backend::gpu::schedule::{bytes, is_minor, leaders};
 use crate::backend::gpu::{self, Limits, Schedule, parts};
@@ -108,6 +108,18 @@ pub(super) type Quotes = SmallVec<[Quote; 8]>;
 
 /// The ways to sum `group` that are worth considering. Only if `library` is cuBLASLt among them.
 pub(super) fn quotes(group: &Group, library: bool, hardware: &Hardware, limits: &Limits) -> Quotes {
+    if let Some(aligned) = realign::as_aligned(group) {
+        let step = &group.steps[0];
+        let shift = |quote: Quote| match quote.engine {
+            // A sweep makes its own copies.
+            Engine::Sweep(_) => sweep::Plan::new(step, hardware, limits).map(|plan| Quote {
+                estimate: Estimate { seconds: quote.estimate.seconds, ..plan.estimate },
+                engine: Engine::Sweep(Box::new(plan)),
+            }),
+            _ => realign::with_room(step, quote, hardware),
+        };
+        return quotes(&aligned, library, hardware, limits).into_iter().filter_map(shift).collect();
+    }
     let portable = gpu::quotes(group, limits).into_iter();
     let mut quotes: SmallVec<_> =
         portable.map(|quote| Quote { estimate: quote.estimate, engine: Engine::Portable(quote.schedule) }).collect();

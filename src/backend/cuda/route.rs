@@ -5,6 +5,7 @@ use super::hardware::{Hardware, LAUNCH_SECONDS};
 use super::operation::{KernelLaunch, Operation};
 use super::pack::{self, Packed};
 use super::quote::{self, BF16X3_FAMILY, Copies, Engine, LIBRARY_FAMILY, PATCH_FAMILY, Quote, Quotes, TENSOR_FAMILY};
+use super::realign;
 use super::tile::bf16x3::{Bf16x3, Gate};
 use super::tile::{self, Math};
 use crate::backend::gpu::generic::number_places;
@@ -17,6 +18,7 @@ pub(crate) enum Part {
     /// Launches that are built already.
     Kernels(Vec<KernelLaunch>),
     Tile(Box<Step>, tile::Choice, Option<Gate>),
+    Patch(Box<tile::patch::Choice>),
     Library(Gemm),
 }
 
@@ -84,7 +86,6 @@ impl Model {
             buffers: 64,
             narrow_stores: true,
             has_watchdog: false,
-            caps_registers: true,
             patch_cost: 0.0,
         };
         Model { hardware, limits, reviews: Cache::new(KEPT_REVIEWS) }
@@ -93,22 +94,16 @@ impl Model {
     /// The quotes of a group that deserves a review, after it. A profile's corrections are for rough prices, and not
     /// for these.
     pub fn reviewed(&self, group: &Group, library: bool) -> Option<Quotes> {
-        // Every tensor counts as aligned, so that no address changes a sum.
-        let mut aligned = self.doubtful(group)?.clone();
-        let is_shifted = aligned.inputs.iter().any(|input| !input.access.aligned);
-        aligned.accesses_mut().for_each(|access| access.aligned = true);
-        let (step, group) = (&aligned, &Group::single(aligned.clone()));
-        let key = (group.clone(), library);
+        let step = self.doubtful(group)?;
+        let key = (realign::as_aligned(group).unwrap_or_else(|| group.clone()), library);
         let quotes = self.reviews.get(&key).or_else(|| {
-            let first = self.rough_quote(group, Allowance { workspace: usize::MAX, library })?;
-            let quotes =
-                self.review(step, &first, quote::quotes(group, library, &self.hardware, &self.limits), library)?;
-            self.reviews.insert(key, quotes.clone(), 1);
+            let first = self.rough_quote(&key.0, Allowance { workspace: usize::MAX, library })?;
+            let rough = quote::quotes(&key.0, library, &self.hardware, &self.limits);
+            let quotes = self.review(&key.0.steps[0], &first, rough, library)?;
+            self.reviews.insert(key.clone(), quotes.clone(), 1);
             Some(quotes)
         })?;
-        // The 8-bit instructions cannot read pairs of bytes at any address, and need a copy that these quotes may lack.
-        let takes_pairs = |quote: &Quote| matches!(quote.engine, Engine::Tensor { math: Math::Bytes, .. });
-        (!is_shifted || !quotes.iter().any(takes_pairs)).then_some(quotes)
+        Some(quotes.into_iter().filter_map(|quote| realign::with_room(step, quote, &self.hardware)).collect())
     }
 
     /// The quote with the lowest price that the allowance covers; failing that, the one with the least workspace. A
@@ -154,8 +149,17 @@ impl Model {
     /// Those of them that are in the quote's own family.
     pub fn own_routes(&self, group: &Group, quote: &Quote, breadth: usize) -> Vec<Route> {
         let step = &group.steps[0];
+        if let Some(moved) = realign::stand_ins(step, quote, &self.hardware) {
+            let inner = Quote { estimate: Estimate { workspace: moved.bytes, ..quote.estimate }, ..quote.clone() };
+            let between_copies = |route: Route| {
+                let estimate = Estimate { workspace: quote.estimate.workspace, ..route.estimate };
+                self.around(&moved, estimate, route.parts, None)
+            };
+            let routes = self.own_routes(&Group::single(moved.product.clone()), &inner, breadth);
+            return routes.into_iter().filter_map(between_copies).collect();
+        }
         let mut routes: Vec<Route> = match &quote.engine {
-            Engine::Portable(schedule) => self.portable(group, (schedule, quote.estimate.workspace), breadth, |_| true),
+            Engine::Portable(schedule) => self.portable(group, schedule, breadth, |_| true),
             Engine::Sweep(plan) => {
                 let route = |launches| Route { estimate: quote.estimate, parts: vec![Part::Kernels(launches)] };
                 plan.launches().map(route).into_iter().collect()
@@ -178,12 +182,11 @@ impl Model {
         routes
     }
 
-    /// The portable kernels for `group` whose families are `allowed`, within `room` bytes of workspace. A copy may get
-    /// the patch kernel first.
+    /// The portable kernels for `group` whose families are `allowed`. A copy may get the patch kernel first.
     fn portable(
         &self,
         group: &Group,
-        (schedule, room): (&Schedule, usize),
+        schedule: &Schedule,
         breadth: usize,
         allowed: impl Fn(&str) -> bool,
     ) -> Vec<Route> {
@@ -192,7 +195,7 @@ impl Model {
         let places = number_places(group.steps.iter_mut().flat_map(Step::accesses_mut));
         let place = |place: Place| if let Place::Argument(number) = place { places[number] } else { place };
         let launch = |launch: gpu::Launch| KernelLaunch::of_tree(launch, place);
-        let mut candidates = gpu::candidates_within(&group, schedule, &self.limits, breadth, room);
+        let mut candidates = gpu::candidates(&group, schedule, &self.limits, breadth);
         candidates.retain(|candidate| allowed(candidate.family));
         candidates.truncate(if breadth == 1 { 1 } else { usize::MAX });
         let route = |candidate: gpu::Candidate<'_>| Route {
@@ -212,8 +215,8 @@ impl Model {
         if step.inputs.len() != 1 || least < LEAST_PATCHED_SECONDS {
             return None;
         }
-        let (seconds, launch) =
-            tile::patch::launches(step, step, &Schedule::sequential(step), &self.hardware, 1).pop()?;
+        let tile::patch::Choice { launch, seconds, .. } =
+            tile::patch::choices(step, step, &Schedule::sequential(step), &self.hardware, 1).pop()?;
         let loss = portable.seconds - least - self.limits.launch_seconds;
         let estimate = Estimate { family: PATCH_FAMILY, seconds: seconds.min(portable.seconds), workspace: 0 };
         (seconds - portable.seconds < (PORTABLE_COPY_HOPE - 1.0) * loss)
@@ -253,12 +256,12 @@ impl Model {
         let packed = pack::pack(step, copies)?;
         let schedule = &renumbered(schedule, &packed);
         let (stored, total, workspace) = pack::split(&packed.product, schedule.parts(), packed.bytes)?;
-        let route = |(seconds, launch)| {
-            let estimate = Estimate { family: PATCH_FAMILY, seconds, workspace };
-            self.around(&packed, estimate, [Part::Kernels(vec![launch])], total.clone())
+        let route = |choice: tile::patch::Choice| {
+            let estimate = Estimate { family: PATCH_FAMILY, seconds: choice.seconds, workspace };
+            self.around(&packed, estimate, [Part::Patch(Box::new(choice))], total.clone())
         };
-        let launches = tile::patch::launches(&packed.product, &stored, schedule, &self.hardware, breadth);
-        launches.into_iter().map(route).collect()
+        let choices = tile::patch::choices(&packed.product, &stored, schedule, &self.hardware, breadth);
+        choices.into_iter().map(route).collect()
     }
 
     pub fn tiled(&self, packed: &Packed, choice: tile::Choice) -> Option<Route> {
@@ -295,8 +298,7 @@ impl Model {
         for step in packed.before.iter().cloned().chain(total).chain(packed.after.clone()) {
             let (schedule, is_merge) = (Schedule::of_merge(&step), step.kept < step.extents.len());
             // A merge stays with the reduce family, since the others would have a kernel for each number of parts.
-            let routes =
-                self.portable(&Group::single(step), (&schedule, 0), 1, |family| !is_merge || family == "reduce");
+            let routes = self.portable(&Group::single(step), &schedule, 1, |family| !is_merge || family == "reduce");
             let route = routes.into_iter().next()?;
             estimate.seconds += route.estimate.seconds;
             parts.extend(route.parts);
@@ -311,6 +313,7 @@ impl Model {
         for part in &route.parts {
             match part {
                 Part::Kernels(launches) => operations.extend(launches.iter().cloned().map(Operation::Kernel)),
+                Part::Patch(choice) => operations.push(Operation::Kernel(choice.launch.clone())),
                 Part::Library(gemm) => operations.push(Operation::Library(Box::new(gemm.clone()))),
                 Part::Tile(step, choice, gate) => {
                     operations.push(Operation::Kernel(tile::launch(step, choice, *gate, &self.hardware)?));

@@ -1,5 +1,6 @@
 //! Tests of routes. Those from `every_route` on need a card.
 
+mod addresses;
 mod bytes;
 mod dynamic_shapes;
 mod lookups;
@@ -33,6 +34,18 @@ pub(super) fn skip(what: &str, reason: impl std::fmt::Display) {
     let required = std::env::var("EINFOLD_REQUIRE").unwrap_or_default();
     assert!(!required.split(',').any(|entry| entry.trim() == what), "EINFOLD_REQUIRE demands {what}, but {reason}");
     writeln!(std::io::stderr(), "skipped {what}: {reason}").unwrap();
+}
+
+/// NVRTC, unless it is missing and the test skips.
+pub(super) fn compiler() -> Option<Compiler> {
+    Compiler::load(13).map_err(|error| skip("nvrtc", error)).ok()
+}
+
+/// Fails with the compiler's log unless `code` compiles for cards of this compute capability.
+pub(super) fn assert_compiles(compiler: &Compiler, code: &Code, arch: u32) {
+    let target = compiler.target(arch).unwrap() + if code.is_specific() { "a" } else { "" };
+    let image = compiler.compile(code.name(), &code.source(), &target).unwrap_or_else(|error| panic!("{error}"));
+    assert!(!image.is_empty());
 }
 
 /// An expression over row-major tensors. Inputs are arguments 0 and 1, and the result is argument 2.
@@ -161,10 +174,7 @@ fn all_routes(model: &Model, step: Step, breadth: usize) -> Vec<(Route, usize)> 
 
 #[test]
 fn a_sample_of_every_family_compiles_for_every_architecture() {
-    let compiler = match Compiler::load(13) {
-        Ok(compiler) => compiler,
-        Err(error) => return skip("nvrtc", error),
-    };
+    let Some(compiler) = compiler() else { return };
     let (mut rng, mut names) = (Rng::with_seed(1), FxHashSet::default());
     for (arch, products) in [(75, 4), (80, 6), (89, 3), (90, 14), (100, 3), (120, 3)] {
         let (model, mut sample) = (Model::new(Hardware::example(arch)), FxHashSet::default());
@@ -186,10 +196,7 @@ fn a_sample_of_every_family_compiles_for_every_architecture() {
             sample.extend(codes(&model, &route));
         }
         for code in sample {
-            let target = compiler.target(arch).unwrap() + if code.is_specific() { "a" } else { "" };
-            let image =
-                compiler.compile(code.name(), &code.source(), &target).unwrap_or_else(|error| panic!("{error}"));
-            assert!(!image.is_empty());
+            assert_compiles(&compiler, &code, arch);
             names.insert((code.name(), code.is_specific()));
         }
     }
@@ -243,7 +250,7 @@ fn the_model_picks_the_family_that_suits() {
     let shallow = [('a', 96), ('b', 84), ('c', 84), ('d', 84), ('e', 84), ('f', 96)];
     assert_eq!(best(&model, step("fbea,cedf->dcba", &shallow, BF16)).estimate.family, "library");
     let skinny = step("adb,cd->cba", &[('a', 400), ('b', 400), ('c', 24), ('d', 400)], F16);
-    assert!(matches!(best(&model, skinny).parts[..], [Part::Tile(..) | Part::Kernels(_)]));
+    assert!(matches!(best(&model, skinny).parts[..], [Part::Tile(..) | Part::Patch(_)]));
     // The library would not split this sum, and take twenty times as long.
     let odd = best(&model, step("ij,jk->ik", &[('i', 232), ('j', 7586), ('k', 228)], BF16));
     assert!(odd.estimate.family == "tensor", "{odd:?}");
@@ -282,7 +289,7 @@ fn routes_stay_inside_the_workspace_that_they_declare() {
             for part in &route.parts {
                 let step = match part {
                     Part::Tile(step, ..) => step,
-                    Part::Kernels(_) => continue,
+                    Part::Kernels(_) | Part::Patch(_) => continue,
                     Part::Library(gemm) => {
                         assert!(gemm.workspace_offset + gemm.workspace <= declared);
                         continue;

@@ -5,6 +5,8 @@
 
 #[cfg(all(feature = "files", feature = "cuda"))]
 pub(crate) mod least_squares;
+#[cfg(feature = "cuda")]
+pub(crate) mod terms;
 #[cfg(test)]
 mod tests;
 #[cfg(feature = "files")]

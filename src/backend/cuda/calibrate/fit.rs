@@ -1,11 +1,10 @@
 //! Fits a profile to timings, and judges it on products that it was not fitted to.
 //!
-//! The corrections of quotes and the weights of tilings are fitted apart, in the same way. The parameters are the
+//! The weights of quotes, of tilings and of patchings are fitted apart, in the same way. The parameters are the
 //! logarithms of each weight over its built-in value. So weights stay positive, and one that the timings say nothing about
 //! stays as it is.
 
-use super::sample::{Sample, Way};
-use crate::backend::cuda::correction::PREFIX;
+use super::sample::{Kind, Sample};
 use crate::backend::cuda::tile::weights::{BUILT_IN, Weights};
 use crate::backend::profile::timings::{Fitted, Timings, rounded};
 use crate::backend::profile::{Profile, least_squares};
@@ -83,22 +82,22 @@ pub(crate) fn fit(timings: &Timings) -> Result<Fitted, String> {
     if products.len() < FOLDS {
         return Err(format!("a fit needs timings of {FOLDS} products or more, and there are {}", products.len()));
     }
-    let (quoted, tiled): (Vec<_>, _) = products.into_iter().partition(|it| matches!(it[0].way, Way::Quote { .. }));
     let mut profile = Profile { device: timings.device.clone(), ..BUILT_IN.profile.clone() };
     let mut report = format!(
         "The time of the model's choice over the fastest on {}, as a geometric mean:\n\
          choice of  products  timings  built in  fitted, held out  kept",
         timings.device
     );
-    for (choice, products, are_corrections) in [("quote", quoted, true), ("tiling", tiled, false)] {
+    for kind in [Kind::Quote, Kind::Tiling, Kind::Patching] {
+        let products: Vec<Product> = products.iter().filter(|it| it[0].way.kind() == kind).cloned().collect();
         let (count, samples) = (products.len(), products.iter().map(Vec::len).sum::<usize>());
-        report += &format!("\n{choice:9}  {count:8}  {samples:7}  ");
+        report += &format!("\n{:9}  {count:8}  {samples:7}  ", kind.name());
         if count < FOLDS {
             report += "too few to fit              built in";
             continue;
         }
         let names = BUILT_IN.profile.weights.keys().map(String::as_str);
-        let names: Vec<&str> = names.filter(|name| name.starts_with(PREFIX) == are_corrections).collect();
+        let names: Vec<&str> = names.filter(|name| Kind::of_weight(name) == kind).collect();
         let (weights, [built_in, held_out]) = cross_validated(&names, &products);
         let (weights, kept) = if held_out < built_in { (&weights, "fitted") } else { (&*BUILT_IN, "built in") };
         profile.weights.extend(names.iter().map(|&name| (name.to_owned(), rounded(weights.profile.weights[name]))));
@@ -111,15 +110,26 @@ pub(crate) fn fit(timings: &Timings) -> Result<Fitted, String> {
 mod tests {
     use fastrand::Rng;
 
+    use super::super::sample::Way;
     use super::*;
     use crate::backend::cuda::tile::cost::{Feature, Features};
+    use crate::backend::cuda::tile::patch::cost as patch;
     use crate::backend::profile::timings::Case;
 
-    /// Products of random tilings and products of random quotes, which take the times that `truth` gives.
+    /// Products of random tilings, of random quotes and of random patchings, which take the times that `truth` gives.
     fn made_up(truth: &Weights, count: usize) -> Vec<Product> {
         let mut rng = Rng::with_seed(1);
-        let mut way = |is_tiling: bool| {
-            if !is_tiling {
+        let mut way = |kind: Kind| {
+            if kind == Kind::Patching {
+                use patch::Feature::*;
+                let mut amounts = [0.0; Ramp as usize + 1];
+                for feature in [Gathers, WriteLines, ReadMemory] {
+                    amounts[feature as usize] = 1e5 * (1.0 + rng.f64());
+                }
+                let features = Box::new(patch::Features { amounts, blocks: 2.0, warps: 8.0, busy_warps: 8.0 });
+                return Way::Patching { features, other_seconds: 0.0, clock: 1e9 };
+            }
+            if kind == Kind::Quote {
                 let (family, price) = (if rng.bool() { "patch" } else { "reduce" }, 1e-4 * (1.0 + rng.f64()));
                 return Way::Quote {
                     family,
@@ -134,7 +144,8 @@ mod tests {
             Way::Tiling { features, other_seconds: 0.0, clock: 1e9 }
         };
         let timed = |way: Way| Sample { seconds: way.modelled(truth), way };
-        (0..count).map(|at| (0..6).map(|_| timed(way(at % 2 == 0))).collect()).collect()
+        let kinds = [Kind::Tiling, Kind::Quote, Kind::Patching].into_iter().cycle().take(count);
+        kinds.map(|kind| (0..6).map(|_| timed(way(kind))).collect()).collect()
     }
 
     fn timings(products: &[Product]) -> Timings {
@@ -146,19 +157,20 @@ mod tests {
     fn a_fit_learns_to_choose_for_a_card_with_other_weights() {
         let names = ["shared_memory.reads", "warp.reads", "cache.write_lines", "price.patch.half", "price.reduce.any"];
         let truth = BUILT_IN.scaled(&names, [0.2, 0.2, 8.0, 1.6, 1.3].into_iter());
-        let products = made_up(&truth, 80);
-        let (timed, unseen) = products.split_at(48);
+        let truth = truth.scaled(&["tc_patch.issue.gathers"], [5.0].into_iter());
+        let products = made_up(&truth, 120);
+        let (timed, unseen) = products.split_at(72);
         let Fitted { profile, report } = fit(&timings(timed)).unwrap();
         assert_eq!(
             report.lines().filter(|line| line.contains(" 24      144 ") && line.ends_with("fitted")).count(),
-            2,
+            3,
             "{report}"
         );
         // No timing has this feature.
         assert_eq!(profile.weights["latency.waits"], BUILT_IN.profile.weights["latency.waits"]);
         let [before, after] =
-            [&*BUILT_IN, &Weights::new(profile).unwrap()].map(|weights| regret(weights, unseen) / 32.0);
-        assert!(before > 0.08 && after < 0.02, "{before} and {after}");
+            [&*BUILT_IN, &Weights::new(profile).unwrap()].map(|weights| regret(weights, unseen) / 48.0);
+        assert!(before > 0.08 && after < 0.03, "{before} and {after}");
     }
 
     #[test]
@@ -166,12 +178,12 @@ mod tests {
         let timings = Timings::parse(include_str!("../../../../profiles/h200-timings.json")).unwrap();
         let Fitted { report, .. } = fit(&timings).unwrap();
         let held_out = |line: &str| line.split_whitespace().nth(4).unwrap().parse::<f64>().unwrap();
-        assert_eq!(report.lines().skip(2).filter(|line| held_out(line) < 1.1).count(), 2, "{report}");
+        assert_eq!(report.lines().skip(2).filter(|line| held_out(line) < 1.1).count(), 3, "{report}");
     }
 
     #[test]
     fn weights_that_choose_no_better_are_not_kept() {
-        let Fitted { profile, .. } = fit(&timings(&made_up(&BUILT_IN, 8))).unwrap();
+        let Fitted { profile, .. } = fit(&timings(&made_up(&BUILT_IN, 12))).unwrap();
         assert_eq!(profile.weights, BUILT_IN.profile.weights);
     }
 

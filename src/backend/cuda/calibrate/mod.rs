@@ -1,4 +1,4 @@
-//! Times the quotes and the tilings of random products, for `fit` to make a profile from.
+//! Times the quotes, the tilings and the patchings of random products, for `fit` to make a profile from.
 
 mod fit;
 mod products;
@@ -17,17 +17,17 @@ use crate::error::Result;
 use crate::parallel::{default_threads, in_parallel};
 use crate::program::{Group, Program};
 pub(crate) use fit::fit;
-use sample::{Sample, Way};
+use sample::{Kind, Sample, Way};
 
-/// The places in the model's ranking of the tilings that are timed. The first few decide the choice, and the others show
+/// The places in the model's ranking of the kernels that are timed. The first few decide the choice, and the others show
 /// what the model may be wrong to pass over.
 const RANKS: [usize; 12] = [0, 1, 2, 4, 6, 9, 13, 18, 25, 34, 46, 62];
 
-/// One product in so many has its tilings timed, and the others their quotes, which are fewer.
-const TILED_EVERY: usize = 6;
+/// What is timed on each product in turn. A product has far fewer quotes than tilings.
+const TURNS: [Kind; 6] = [Kind::Tiling, Kind::Quote, Kind::Quote, Kind::Patching, Kind::Quote, Kind::Quote];
 
 /// The least and the most products in a round, whose kernels are all loaded at once.
-const ROUND: [usize; 2] = [2 * TILED_EVERY, 10 * TILED_EVERY];
+const ROUND: [usize; 2] = [2 * TURNS.len(), 10 * TURNS.len()];
 
 /// A shorter product is mostly its launch, and a longer one tells nothing more.
 const USEFUL_SECONDS: std::ops::Range<f64> = 12e-6..2e-3;
@@ -39,7 +39,7 @@ const MEMORY_SHARE: usize = 16;
 /// A card on which so many draws give no product for tensor cores has none worth the name.
 const MOST_DRAWS: usize = 2000;
 
-/// A product, and the quotes that are timed on it: each one's best route, or if there is one quote, its tilings.
+/// A product, and the quotes that are timed on it: each one's best route, or if there is one quote, its kernels.
 struct Trial {
     name: String,
     program: Program,
@@ -47,16 +47,24 @@ struct Trial {
 }
 
 impl Trial {
-    fn draw(rng: &mut Rng, model: &Model, memory: usize, library: bool, is_tiled: bool) -> Option<Trial> {
-        let allowance = Allowance { workspace: memory / WORKSPACE_SHARE, library: library && !is_tiled };
+    fn draw(rng: &mut Rng, model: &Model, memory: usize, library: bool, kind: Kind) -> Option<Trial> {
+        let allowance = Allowance { workspace: memory / WORKSPACE_SHARE, library: library && kind == Kind::Quote };
         (0..MOST_DRAWS).find_map(|_| {
             let (name, step) = products::random(rng, MOST_BYTES.min(memory / MEMORY_SHARE))?;
             let program = alone(&Group::single(step));
-            let mut quotes = tune::promising(model, &program.groups[0], allowance);
+            let group = &program.groups[0];
+            let mut quotes = match kind {
+                Kind::Patching => Vec::from_iter(model.quote(group, allowance)),
+                _ => tune::promising(model, group, allowance),
+            };
             let best = quotes.first().filter(|best| USEFUL_SECONDS.contains(&best.estimate.seconds))?;
-            let suits = if is_tiled { matches!(best.engine, Engine::Tensor { .. }) } else { quotes.len() > 1 };
-            quotes.truncate(if is_tiled { 1 } else { usize::MAX });
-            suits.then(|| Trial { name: name + if is_tiled { ": tilings" } else { ": quotes" }, program, quotes })
+            let suits = match kind {
+                Kind::Quote => quotes.len() > 1,
+                Kind::Tiling => matches!(best.engine, Engine::Tensor { .. }),
+                Kind::Patching => matches!(best.engine, Engine::Patch { .. }),
+            };
+            quotes.truncate(if kind == Kind::Quote { usize::MAX } else { 1 });
+            suits.then(|| Trial { name: format!("{name}: {}s", kind.name()), program, quotes })
         })
     }
 
@@ -75,7 +83,7 @@ impl Trial {
         let routes = model.own_routes(group, quote, RANKS[RANKS.len() - 1] + 1);
         let slowest = MOST_SLOWDOWN * routes.first().map_or(0.0, |best| best.estimate.seconds);
         let ranked = RANKS.iter().filter_map(|&rank| routes.get(rank)).filter(|it| it.estimate.seconds <= slowest);
-        ranked.filter_map(|route| Some((Way::tiling(route, hardware.clock)?, route.clone()))).collect()
+        ranked.filter_map(|route| Some((Way::kernel(route, hardware.clock)?, route.clone()))).collect()
     }
 }
 
@@ -87,9 +95,8 @@ pub(crate) fn measure(backend: &Cuda, seed: u64, time: Duration) -> Result<Timin
     let (mut rng, mut cases) = (Rng::with_seed(seed), Vec::new());
     loop {
         // A round has a few kernels for each thread to compile. Nothing is compiled or loaded while the card is timed.
-        let count = threads.next_multiple_of(TILED_EVERY).clamp(ROUND[0], ROUND[1]);
-        let draw =
-            |at: usize| Trial::draw(&mut rng, model, context.total_memory, library, at.is_multiple_of(TILED_EVERY));
+        let count = threads.next_multiple_of(TURNS.len()).clamp(ROUND[0], ROUND[1]);
+        let draw = |at: usize| Trial::draw(&mut rng, model, context.total_memory, library, TURNS[at % TURNS.len()]);
         let trials: Vec<Trial> = (0..count).filter_map(draw).collect();
         let routes = in_parallel(threads, trials.len(), |at| trials[at].routes(model));
         let all =
@@ -117,18 +124,19 @@ mod tests {
     use crate::backend::cuda::tile::weights::BUILT_IN;
 
     #[test]
-    fn a_stored_row_is_ranked_as_its_tiling_or_quote_is() {
+    fn a_stored_row_is_ranked_as_its_kernel_or_quote_is() {
         let names: Vec<&str> = BUILT_IN.profile.weights.keys().map(String::as_str).collect();
         let mut rng = Rng::with_seed(1);
         let weights = &*Box::leak(Box::new(BUILT_IN.scaled(&names, std::iter::repeat_with(|| 0.9 + 0.2 * rng.f64()))));
-        for (arch, is_tiled) in [75, 86, 90, 90].into_iter().flat_map(|arch| [(arch, false), (arch, true)]) {
+        let cases = [75, 86, 90, 90].into_iter().flat_map(|arch| [(arch, Kind::Quote), (arch, Kind::Tiling)]);
+        for (arch, kind) in cases.chain([(90, Kind::Patching)]) {
             let model = Model::new(Hardware { weights, ..Hardware::example(arch) });
-            let trial = Trial::draw(&mut rng, &model, 8 << 30, true, is_tiled).unwrap();
+            let trial = Trial::draw(&mut rng, &model, 8 << 30, true, kind).unwrap();
             let (ways, routes): (Vec<_>, Vec<_>) = trial.routes(&model).into_iter().unzip();
             let rank = |quote: &Quote| correction::rank(&trial.program.groups[0], &quote.estimate, &model.hardware);
-            let ranks: Vec<f64> = match is_tiled {
-                true => routes.iter().map(|route| route.estimate.seconds).collect(),
-                false => trial.quotes.iter().map(rank).collect(),
+            let ranks: Vec<f64> = match kind {
+                Kind::Quote => trial.quotes.iter().map(rank).collect(),
+                _ => routes.iter().map(|route| route.estimate.seconds).collect(),
             };
             let rows: Vec<_> = ways.into_iter().map(|way| Sample { way, seconds: 1.0 }.row()).collect();
             let samples = Sample::all_of(&Case::new(String::new(), &rows)).unwrap();

@@ -1,10 +1,9 @@
 //! What can be checked of sweeps with no card: which family runs them, and that their kernels compile.
 
 use crate::backend::cuda::hardware::Hardware;
-use crate::backend::cuda::nvrtc::Compiler;
 use crate::backend::cuda::operation::Code;
 use crate::backend::cuda::route::Model;
-use crate::backend::cuda::tests::{PLENTY, codes, skip};
+use crate::backend::cuda::tests::{PLENTY, assert_compiles, codes, compiler};
 use crate::program::formula::{Draft, Policy};
 use crate::program::{CostModel, Estimate, Group, lower};
 use crate::spec::TensorDesc;
@@ -62,10 +61,7 @@ fn one_kernel_serves_every_length() {
 
 #[test]
 fn each_kind_of_sweep_compiles() {
-    let compiler = match Compiler::load(13) {
-        Ok(compiler) => compiler,
-        Err(error) => return skip("nvrtc", error),
-    };
+    let Some(compiler) = compiler() else { return };
     let biased = "O[i,q,d] = sum[k](softmax[k](sum[d](Q[i,q,d] * K[i,k,d]) + B[q,k]) * V[i,k,d])";
     let nearest = "best[n] = argmin[c](sum[d](C[c,d]**2) - 2 * sum[d](X[n,d] * C[c,d]))";
     let gated = "Y[t,f] = silu(sum[m](X[t,m] * G[m,f])) * sum[m](X[t,m] * U[m,f])";
@@ -86,10 +82,7 @@ fn each_kind_of_sweep_compiles() {
         kernels(nearest, &[("X", &[100_000, 32]), ("C", &[1000, 32])], DType::F32, &[]),
     ]
     .concat();
-    for code in &all {
-        let image = compiler.compile(code.name(), &code.source(), "sm_90a").unwrap_or_else(|error| panic!("{error}"));
-        assert!(!image.is_empty());
-    }
+    all.iter().for_each(|code| assert_compiles(&compiler, code, 90));
     let count = |name: &str| all.iter().filter(|code| code.name() == name).count();
     assert_eq!([super::ENTRY, "sweep"].map(count), [12, 1]);
     assert!(count("sweep_merge") > 0 && count("generic_loops") == 2);

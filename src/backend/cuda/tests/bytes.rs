@@ -6,9 +6,8 @@ use fastrand::Rng;
 use rayon::prelude::*;
 
 use super::oracle::{Data, check_routes, run};
-use super::{best, codes, random_product, skip, step};
+use super::{assert_compiles, best, codes, compiler, random_product, skip, step};
 use crate::backend::cuda::hardware::Hardware;
-use crate::backend::cuda::nvrtc::Compiler;
 use crate::backend::cuda::operation::Code;
 use crate::backend::cuda::queue::Queue;
 use crate::backend::cuda::quote::{Engine, quotes};
@@ -23,7 +22,7 @@ use crate::types::Strides;
 const BYTES: [DType; 4] = [I8, U8, F8E4M3, F8E5M2];
 
 #[derive(Clone, Copy)]
-enum Form {
+pub(super) enum Form {
     Widened,
     Scaled,
     Integers,
@@ -32,7 +31,7 @@ enum Form {
 
 const FORMS: [Form; 4] = [Form::Widened, Form::Scaled, Form::Integers, Form::Floats];
 
-fn typed(mut step: Step, [a, b, result]: [DType; 3]) -> Step {
+pub(super) fn typed(mut step: Step, [a, b, result]: [DType; 3]) -> Step {
     step.accesses_mut().for_each(|access| access.dtype = result);
     (step.inputs[0].access.dtype, step.inputs[1].access.dtype, step.compute) = (a, b, result.accumulator());
     step.inputs.iter_mut().chain(&mut step.epilogue.inputs).for_each(|input| input.conjugate = false);
@@ -54,7 +53,7 @@ fn with_scales(mut step: Step, mut has: impl FnMut(usize) -> bool) -> Step {
 }
 
 /// A random product of this form. Most are matrices with aligned rows, which few of any layout are.
-fn random_step(form: Form, rng: &mut Rng) -> Step {
+pub(super) fn random_step(form: Form, rng: &mut Rng) -> Step {
     let mut extent = |label| (label, rng.choice([16, 48, 64, 80, 144, 272, 31, 70]).unwrap());
     let extents = [extent('i'), extent('j'), extent('k'), ('g', rng.usize(1..4))];
     let expression = rng.choice(["igk,jgk->ij", "igk,gkj->ij", "gki,gkj->ji", "gik,gjk->gij"]).unwrap();
@@ -103,17 +102,13 @@ fn forms(arch: u32) -> impl Iterator<Item = Form> + Clone {
 
 #[test]
 fn every_form_compiles_for_every_architecture() {
-    let compiler = match Compiler::load(13) {
-        Ok(compiler) => compiler,
-        Err(error) => return skip("nvrtc", error),
-    };
+    let Some(compiler) = compiler() else { return };
     let rng = &mut Rng::with_seed(1);
     for (arch, count) in [(75, 2), (80, 3), (90, 12), (120, 3)] {
         let model = Model::new(Hardware::example(arch));
         for form in forms(arch).cycle().take(count) {
             for code in codes(&model, &random_routes(form, &model, rng).1[0]) {
-                let target = compiler.target(arch).unwrap() + if code.is_specific() { "a" } else { "" };
-                compiler.compile(code.name(), &code.source(), &target).unwrap_or_else(|error| panic!("{error}"));
+                assert_compiles(&compiler, &code, arch);
             }
         }
     }

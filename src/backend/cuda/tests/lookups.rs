@@ -3,11 +3,10 @@
 use fastrand::Rng;
 
 use super::super::hardware::Hardware;
-use super::super::nvrtc::Compiler;
 use super::super::operation::Code;
 use super::super::route::{Model, Route};
 use super::super::{pack, tile};
-use super::{best, check_routes, codes, skip};
+use super::{assert_compiles, best, check_routes, codes, compiler};
 use crate::program::{Access, Input, Lookup, Place, Positions, Step};
 use crate::types::DType::{self, *};
 
@@ -42,7 +41,7 @@ fn product(terms: [&str; 3], axes: &[(char, usize)], lookups: &[LookedUp<'_>], d
 }
 
 /// A step that the host evaluates quickly.
-fn random_step(rng: &mut Rng) -> Step {
+pub(super) fn random_step(rng: &mut Rng) -> Step {
     std::iter::repeat_with(|| any_step(rng)).find(|step| step.outputs() * step.terms() <= 1 << 21).unwrap()
 }
 
@@ -94,16 +93,12 @@ fn the_accelerator_pads_convolutions_and_follows_picks() {
 
 #[test]
 fn kernels_with_lookups_compile() {
-    let compiler = match Compiler::load(13) {
-        Ok(compiler) => compiler,
-        Err(error) => return skip("nvrtc", error),
-    };
+    let Some(compiler) = compiler() else { return };
     let rng = &mut Rng::with_seed(1);
     for arch in [80, 90, 90, 90] {
         let model = Model::new(Hardware::example(arch));
         for code in routes(&model, &random_step(rng), rng)[2..].iter().flat_map(|route| codes(&model, route)) {
-            let target = compiler.target(arch).unwrap() + if code.is_specific() { "a" } else { "" };
-            compiler.compile(code.name(), &code.source(), &target).unwrap_or_else(|error| panic!("{error}"));
+            assert_compiles(&compiler, &code, arch);
         }
     }
 }

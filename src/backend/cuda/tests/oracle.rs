@@ -64,6 +64,12 @@ impl Data {
         self
     }
 
+    /// The same numbers, so many elements further into their buffer.
+    pub fn shifted(mut self, elements: usize) -> Data {
+        self.values.splice(..0, vec![0.0.into(); elements]);
+        Data { origin: self.origin + elements, ..self }
+    }
+
     pub fn set_first(&mut self, value: f64) {
         self.values[self.origin] = value.into();
     }

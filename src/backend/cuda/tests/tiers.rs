@@ -6,7 +6,7 @@ use fastrand::Rng;
 use rayon::prelude::*;
 
 use super::oracle::{Data, run};
-use super::{random_product, skip};
+use super::{assert_compiles, compiler, random_product, skip};
 use crate::backend::cuda::Card;
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::cuda::nvrtc::Compiler;
@@ -101,10 +101,7 @@ fn every_tier_on_tensor_cores_gives_the_same_bits() {
 
 #[test]
 fn generic_kernels_compile_for_every_architecture() {
-    let compiler = match Compiler::load(13) {
-        Ok(compiler) => compiler,
-        Err(error) => return skip("nvrtc", error),
-    };
+    let Some(compiler) = compiler() else { return };
     let (rng, mut seen) = (&mut Rng::with_seed(1), rustc_hash::FxHashSet::default());
     for (arch, cases) in [(75, 1), (80, 3), (90, 12), (120, 2)] {
         let model = Model::new(Hardware::example(arch));
@@ -112,9 +109,7 @@ fn generic_kernels_compile_for_every_architecture() {
             for operation in model.generic(&group, &quote).unwrap().operations {
                 let Operation::Kernel(launch) = operation else { unreachable!() };
                 if seen.insert((arch, launch.code.clone())) {
-                    let compiled =
-                        compiler.compile(launch.code.name(), &launch.code.source(), &compiler.target(arch).unwrap());
-                    compiled.unwrap_or_else(|error| panic!("{error}"));
+                    assert_compiles(&compiler, &launch.code, arch);
                 }
             }
         }
@@ -142,10 +137,7 @@ impl Compilation for Endless {
 #[test]
 fn a_process_exits_cleanly_in_the_middle_of_a_compilation() {
     const DELAY: &str = "EINFOLD_TEST_EXIT_AFTER_MILLISECONDS";
-    let compiler = match Compiler::load(13) {
-        Ok(compiler) => compiler,
-        Err(error) => return skip("nvrtc", error),
-    };
+    let Some(compiler) = compiler() else { return };
     if let Ok(delay) = std::env::var(DELAY) {
         let job: Arc<dyn Compilation> = Arc::new(Endless(compiler, tile::bf16x3::source()));
         background::submit(Arc::downgrade(&job));

@@ -5,11 +5,13 @@
 use std::sync::LazyLock;
 
 use serde::Deserialize;
-use serde::de::value::{Error, StrDeserializer};
 
 use super::cost::{Feature, Features};
+use super::patch;
 use crate::backend::cuda::correction::{self, Corrections};
+use crate::backend::gpu::timing::overlapped;
 use crate::backend::profile::Profile;
+use crate::backend::profile::terms::Terms;
 
 /// The weights of a card that has no profile of its own. They count cycles, so the card's reported clock, bandwidth and
 /// rates turn them into its times.
@@ -37,33 +39,28 @@ enum Resource {
 pub(crate) struct Weights {
     pub profile: Profile,
     pub corrections: Corrections,
-    terms: Vec<(Resource, Feature, f64)>,
+    pub patch: patch::Weights,
+    terms: Terms<Resource, Feature>,
     /// The share of a wave that the last blocks add to the time.
     tail: f64,
     /// The time of a launch.
     start_seconds: f64,
 }
 
-/// The variant with this name.
-pub(crate) fn named<'a, T: Deserialize<'a>>(name: &str) -> Option<T> {
-    T::deserialize(StrDeserializer::<Error>::new(name)).ok()
-}
-
 impl Weights {
     pub fn new(mut profile: Profile) -> Result<Weights, String> {
-        let (mut terms, mut tail, mut start_seconds) = (Vec::new(), 0.0, 0.0);
-        let corrections = Corrections::of(&mut profile);
+        let (mut terms, mut tail, mut start_seconds) = (Terms::default(), 0.0, 0.0);
+        let (corrections, mut patch) = (Corrections::of(&mut profile), patch::Weights::default());
         for (name, &weight) in profile.weights.iter().filter(|(name, _)| !name.starts_with(correction::PREFIX)) {
-            match name.as_str() {
-                "tail" => tail = weight,
-                "start_seconds" => start_seconds = weight,
-                _ => {
-                    let term = |(resource, feature)| Some((named(resource)?, named(feature)?, weight));
-                    terms.push(name.split_once('.').and_then(term).ok_or_else(|| format!("`{name}` is no weight"))?);
-                }
+            let unknown = || format!("`{name}` is no weight");
+            match (name.as_str(), name.strip_prefix(patch::PREFIX)) {
+                ("tail", _) => tail = weight,
+                ("start_seconds", _) => start_seconds = weight,
+                (_, Some(rest)) => patch.add(rest, weight).ok_or_else(unknown)?,
+                _ => terms.add(name, weight).ok_or_else(unknown)?,
             }
         }
-        Ok(Weights { profile, corrections, terms, tail, start_seconds })
+        Ok(Weights { profile, corrections, patch, terms, tail, start_seconds })
     }
 
     /// These weights, with each of `names` times its factor.
@@ -79,14 +76,13 @@ impl Weights {
     /// The modelled time at `clock` cycles a second, with the launch but with no second pass.
     pub fn seconds(&self, features: &Features, clock: f64) -> f64 {
         let mut cycles = [0.0; Resource::Warp as usize + 1];
-        for &(resource, feature, weight) in &self.terms {
+        for &(resource, feature, weight) in &self.terms.0 {
             cycles[resource as usize] += features.amounts[feature as usize] * weight;
         }
-        let [shared @ .., block, warp] = cycles;
+        let [tensor_cores, shared_memory, cache, memory, latency, block, warp] = cycles;
         // A block does one thing after another, and only other blocks fill the gaps.
         let serial = (block + warp / features.warps) / features.blocks;
-        // The resources overlap, but not perfectly, which a 4-norm stands for.
-        let busy = shared.into_iter().chain([serial]).map(|cycles| cycles.powi(4)).sum::<f64>().sqrt().sqrt();
+        let busy = overlapped(&[tensor_cores, shared_memory, cache, memory, latency, serial]);
         busy * (1.0 + self.tail / features.waves) / clock + self.start_seconds
     }
 }
@@ -98,7 +94,10 @@ mod tests {
     #[test]
     fn every_feature_has_a_built_in_weight() {
         for feature in 0..Features::default().amounts.len() {
-            assert!(BUILT_IN.terms.iter().any(|term| term.1 as usize == feature && term.2 > 0.0), "feature {feature}");
+            assert!(
+                BUILT_IN.terms.0.iter().any(|term| term.1 as usize == feature && term.2 > 0.0),
+                "feature {feature}"
+            );
         }
     }
 

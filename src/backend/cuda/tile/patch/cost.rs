@@ -1,4 +1,6 @@
-//! The modelled time of a patching: features of its work, times weights, for each resource of the card.
+//! The features of a patching's work, which `weights` turns into a time.
+
+use serde::Deserialize;
 
 use super::patching::Patching;
 use super::problem::{PARTIAL, Problem};
@@ -11,8 +13,9 @@ use crate::types::DType;
 
 /// What a patching asks of the card. All but the cycles of device memory are for the busiest multiprocessor, and
 /// instructions count each warp's.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Feature {
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Feature {
     /// Cycles of the tensor cores at their peak.
     Half,
     Double,
@@ -43,12 +46,11 @@ pub(super) enum Feature {
     WriteSectors,
     WriteLines,
     PartialSectors,
-    /// Slices of terms that jobs multiply, those of them that are masked, jobs, and turns and items of all warps.
+    /// Slices of terms that jobs multiply, those of them that are masked, jobs, and turns of all warps.
     Slices,
     MaskedSlices,
     Jobs,
     Turns,
-    Items,
     /// Turns and staged items of one block after another.
     BlockTurns,
     BlockItems,
@@ -73,7 +75,8 @@ pub(super) enum Feature {
 
 use Feature::*;
 
-pub(super) struct Features {
+#[derive(Clone, Debug)]
+pub(crate) struct Features {
     pub amounts: [f64; Ramp as usize + 1],
     /// The blocks that share a multiprocessor, the warps in each, and those of them that have a job on average.
     pub blocks: f64,
@@ -124,7 +127,7 @@ fn reuse(problem: &Problem, patching: &Patching, hardware: &Hardware) -> [(f64, 
 
 impl Features {
     /// `conflicts` has the cycles of an access to each image.
-    pub fn new(problem: &Problem, patching: &Patching, conflicts: [f64; 3], hardware: &Hardware) -> Features {
+    pub(super) fn new(problem: &Problem, patching: &Patching, conflicts: [f64; 3], hardware: &Hardware) -> Features {
         let Patching { knobs, job, images, sizes, .. } = patching;
         let tensors = [A, B, C].map(|tensor| patching.tensor(problem, tensor));
         let (all, processors) = (patching.patches * patching.parts, hardware.multiprocessors);
@@ -232,7 +235,6 @@ impl Features {
             (MaskedSlices, multiplied * masked),
             (Jobs, turns * jobs),
             (Turns, turns * warps),
-            (Items, items * warps),
             (BlockTurns, turns),
             (BlockItems, staged * items),
             (Waits, rounds * steps_each / (patching.stages - 1) as f64),
@@ -250,22 +252,6 @@ impl Features {
         }
         Features { amounts, blocks, warps, busy_warps: jobs / (jobs / warps).ceil() }
     }
-
-    fn cycles(&self, weights: &[(Feature, f64)]) -> f64 {
-        weights.iter().map(|&(feature, weight)| self.amounts[feature as usize] * weight).sum()
-    }
-
-    /// The modelled time, with the launch but with no second pass.
-    pub fn seconds(&self, hardware: &Hardware) -> f64 {
-        // A block does one thing after another, and only other blocks fill the gaps.
-        let serial =
-            self.cycles(BLOCK) + self.cycles(WARP_COPIES) / self.warps + self.cycles(WARP_JOBS) / self.busy_warps;
-        let resources =
-            [TENSOR_CORES, ISSUE, SHARED_MEMORY, CACHE, MEMORY, LATENCY].map(|weights| self.cycles(weights));
-        // The resources overlap, but not perfectly, which a 4-norm stands for.
-        let busy = resources.into_iter().chain([serial / self.blocks]).map(|cycles| cycles.powi(4)).sum::<f64>();
-        (busy.sqrt().sqrt() + self.cycles(START)) / hardware.clock + START_SECONDS
-    }
 }
 
 /// The time of the pass that adds the parts of a split sum, which mostly finds them in the cache.
@@ -273,92 +259,3 @@ pub(super) fn merging_seconds(problem: &Problem, patching: &Patching, hardware: 
     let bytes = (patching.parts + 1) as f64 * problem.tensors[PARTIAL].bytes;
     if patching.parts > 1 { 1.5 * LAUNCH_SECONDS + bytes / hardware.bandwidth } else { 0.0 }
 }
-
-// The cycles that each feature takes of each resource. They were fitted to timings of patchings of random products and
-// copies on an H200, so as to make the logarithms of the errors small, and most of all those within each product.
-const TENSOR_CORES: &[(Feature, f64)] = &[(Half, 0.87), (Double, 1.27)];
-const ISSUE: &[(Feature, f64)] = &[
-    (Gathers, 1.13),
-    (Elements, 0.0455),
-    (Scatters, 1.57),
-    (Results, 0.13),
-    (Lookups, 1.04),
-    (Additions, 0.108),
-    (DirectStores, 1.47),
-    (Fetches, 0.854),
-    (Drains, 6.9),
-    (Seats, 1.73),
-    (Ends, 5.61),
-    (Slices, 0.52),
-    (MaskedSlices, 10.7),
-    (Jobs, 1.35),
-    (Turns, 21.9),
-    (Conversions, 0.227),
-];
-const SHARED_MEMORY: &[(Feature, f64)] = &[
-    (GatherCycles, 1.03),
-    (ScatterCycles, 0.0741),
-    (Fetches, 3.4),
-    (Drains, 1.64),
-    (Ends, 4.32),
-    (Seats, 6.91),
-    (Lookups, 0.164),
-    (ReadLines, 0.341),
-    (WriteLines, 0.166),
-];
-const CACHE: &[(Feature, f64)] = &[
-    (ReadSectors, 1.06),
-    (ReadLines, 0.46),
-    (WriteSectors, 0.87),
-    (WriteLines, 1.88),
-    (PartialSectors, 1.15),
-    (Ends, 46.5),
-    (DirectStores, 1.02),
-];
-const MEMORY: &[(Feature, f64)] = &[
-    (ReadMemory, 0.943),
-    (WriteMemory, 1.18),
-    (Rereads, 0.87),
-    (ReadRuns, 5.48),
-    (WriteRuns, 45.2),
-    (FarReads, 0.478),
-    (FarWrites, 9.24),
-    (PartialSectors, 6.34),
-];
-const LATENCY: &[(Feature, f64)] = &[(Waits, 2440.0), (ReadMemory, 0.0458)];
-const BLOCK: &[(Feature, f64)] = &[
-    (BlockTurns, 705.0),
-    (BlockItems, 45.2),
-    (Double, 0.433),
-    (Half, 0.826),
-    (WriteSectors, 0.109),
-    (GatherCycles, 0.51),
-    (ScatterCycles, 0.626),
-    (Fetches, 2.28),
-    (Drains, 3.86),
-    (Seats, 0.6),
-    (ReadSectors, 0.199),
-    (PartialSectors, 0.443),
-    (Ends, 1.69),
-    (Gathers, 0.122),
-    (Results, 0.163),
-    (ReadMemory, 0.0138),
-    (WriteMemory, 0.0307),
-];
-const WARP_COPIES: &[(Feature, f64)] = &[(Fetches, 3.42), (Drains, 14.8), (Seats, 15.8), (Ends, 277.0), (Turns, 106.0)];
-const WARP_JOBS: &[(Feature, f64)] = &[
-    (Slices, 5.91),
-    (MaskedSlices, 39.1),
-    (Jobs, 20.4),
-    (Gathers, 1.58),
-    (Scatters, 2.03),
-    (Results, 3.3),
-    (DirectStores, 7.45),
-    (Elements, 0.299),
-    (GatherCycles, 0.731),
-    (Double, 1.11),
-    (Lookups, 4.05),
-    (Conversions, 0.842),
-];
-const START: &[(Feature, f64)] = &[(Entries, 9.76), (Ramp, 0.00593)];
-const START_SECONDS: f64 = 2.68e-6;

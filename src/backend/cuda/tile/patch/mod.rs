@@ -6,7 +6,7 @@
 //! `docs/patch-kernel.md` says more.
 
 mod banks;
-mod cost;
+pub(crate) mod cost;
 mod digits;
 mod image;
 mod job;
@@ -16,8 +16,10 @@ mod problem;
 mod search;
 #[cfg(test)]
 pub(crate) mod tests;
+mod weights;
 
 pub(crate) use launch::{ENTRY, Signature};
+pub(crate) use weights::{PREFIX, Weights};
 
 use super::atom::Math;
 use crate::backend::cuda::hardware::Hardware;
@@ -36,6 +38,15 @@ const QUOTED_MOVES: usize = 4;
 const ROUTED_MOVES: usize = 12;
 /// The best so many boxes of a route's search have their bank conflicts counted.
 const SETTLED: usize = 16;
+
+/// A kernel for a step, and its modelled time with no second pass.
+#[derive(Clone, Debug)]
+pub(crate) struct Choice {
+    pub launch: KernelLaunch,
+    #[cfg_attr(not(feature = "files"), allow(dead_code, reason = "only a calibration reads them"))]
+    pub features: cost::Features,
+    pub seconds: f64,
+}
 
 fn schedule(problem: &Problem, patching: &Patching) -> Schedule {
     let span = |&axis: &usize| Span { axis, extent: problem.extents[axis], block: patching.knobs.tile[axis] };
@@ -77,20 +88,23 @@ fn shortlist(search: &Search<'_>) -> Vec<Knobs> {
     found.iter().take(SETTLED).map(|priced| priced.knobs).collect()
 }
 
-/// The best `count` launches that sum `step` by `schedule`, each with its time, best first. They store to the
-/// output of `stored`, which with split-K is the first of the dense parts.
-pub(crate) fn launches(
+/// The best `count` kernels that sum `step` by `schedule`, best first. They store to the output of `stored`, which with
+/// split-K is the first of the dense parts.
+pub(crate) fn choices(
     step: &Step,
     stored: &Step,
     schedule: &Schedule,
     hardware: &Hardware,
     count: usize,
-) -> Vec<(f64, KernelLaunch)> {
+) -> Vec<Choice> {
     let Some(problem) = Problem::new(step, false, hardware).map(|it| it.following(schedule)) else { return Vec::new() };
     let Some(search) = Search::bound(&problem, schedule, hardware) else { return Vec::new() };
     let settled = shortlist(&search).into_iter().filter_map(|knobs| search.settle(&knobs));
-    let mut found: Vec<_> = settled.map(|(patching, features)| (features.seconds(hardware), patching)).collect();
+    let seconds = |features: &cost::Features| hardware.weights.patch.seconds(features, hardware.clock);
+    let mut found: Vec<_> = settled.map(|(patching, features)| (seconds(&features), patching, features)).collect();
     found.sort_by(|x, y| x.0.total_cmp(&y.0));
-    let launch = |(seconds, patching)| Some((seconds, launch::launch(stored, &problem, &patching, hardware)?));
-    found.into_iter().filter_map(launch).take(count).collect()
+    let choice = |(seconds, patching, features)| {
+        Some(Choice { launch: launch::launch(stored, &problem, &patching, hardware)?, features, seconds })
+    };
+    found.into_iter().filter_map(choice).take(count).collect()
 }

@@ -117,7 +117,8 @@ impl<'a> Search<'a> {
         if knobs.direct && patching.steps_each * patching.sizes[K] < SHORTEST_DIRECT_SUM {
             return None;
         }
-        let seconds = Features::new(problem, &patching, banks::guess(problem, &patching), hardware).seconds(hardware);
+        let features = Features::new(problem, &patching, banks::guess(problem, &patching), hardware);
+        let seconds = hardware.weights.patch.seconds(&features, hardware.clock);
         Some(Priced { knobs, seconds: seconds + cost::merging_seconds(problem, &patching, hardware) })
     }
 

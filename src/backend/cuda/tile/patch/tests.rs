@@ -8,12 +8,11 @@ use super::problem::{MOST_AXES, Problem};
 use super::search::FORMS;
 use super::{ENTRY, banks, launch, schedule};
 use crate::backend::cuda::hardware::Hardware;
-use crate::backend::cuda::nvrtc::Compiler;
 use crate::backend::cuda::pack;
 use crate::backend::cuda::quote::PATCH_FAMILY;
 use crate::backend::cuda::route::{Allowance, Model, Part, Route};
 use crate::backend::cuda::tests::oracle::check_routes;
-use crate::backend::cuda::tests::{PLENTY, best, codes, random_product, skip, step};
+use crate::backend::cuda::tests::{PLENTY, assert_compiles, best, codes, compiler, random_product, step};
 use crate::backend::cuda::tile::Math;
 use crate::backend::gpu::Schedule;
 use crate::program::{Epilogue, Estimate, Group, Input, Role, Step};
@@ -164,10 +163,7 @@ fn odd_transpositions_are_patched_and_plain_copies_are_not() {
 
 #[test]
 fn patch_kernels_compile_for_every_architecture() {
-    let compiler = match Compiler::load(13) {
-        Ok(compiler) => compiler,
-        Err(error) => return skip("nvrtc", error),
-    };
+    let Some(compiler) = compiler() else { return };
     let rng = &mut Rng::with_seed(1);
     for (arch, count) in [(80, 2), (90, 4), (120, 1)] {
         let (model, mut sample) = (Model::new(Hardware::example(arch)), FxHashSet::default());
@@ -176,8 +172,7 @@ fn patch_kernels_compile_for_every_architecture() {
             sample.extend(random_route(&model, &step, rng).and_then(|(route, ..)| codes(&model, &route).next()));
         }
         for code in sample {
-            let compiled = compiler.compile(code.name(), &code.source(), &compiler.target(arch).unwrap());
-            assert!(!compiled.unwrap_or_else(|error| panic!("{error}")).is_empty());
+            assert_compiles(&compiler, &code, arch);
         }
     }
 }

@@ -5,11 +5,12 @@ use rustc_hash::FxHashSet;
 
 use super::specs_of;
 use crate::backend::cuda::hardware::Hardware;
-use crate::backend::cuda::nvrtc::Compiler;
+use crate::backend::cuda::operation::Code;
 use crate::backend::cuda::route::{Model, Part, Route};
 use crate::backend::cuda::tests::oracle::check_routes;
-use crate::backend::cuda::tests::{best, library_route, random_product, random_tile_route, skip, step};
-use crate::backend::cuda::tile::{ENTRY, source};
+use crate::backend::cuda::tests::{
+    assert_compiles, best, compiler, library_route, random_product, random_tile_route, skip, step,
+};
 use crate::program::{Access, Arg, Epilogue, Input, Op, Place, Pointwise, Step};
 use crate::types::DType::{self, *};
 use crate::types::{Binary, Strides, Unary};
@@ -109,18 +110,14 @@ fn random_prologues_and_epilogues_give_the_exact_result() {
 
 #[test]
 fn each_way_to_load_compiles_with_a_prologue_and_an_epilogue() {
-    let compiler = match Compiler::load(13) {
-        Ok(compiler) => compiler,
-        Err(error) => return skip("nvrtc", error),
-    };
+    let Some(compiler) = compiler() else { return };
     let (model, mut rng, mut ways) = (Model::new(Hardware::example(90)), Rng::with_seed(7), FxHashSet::default());
     for _ in 0..400 {
         for spec in fused_routes(&model, &mut rng).1.iter().flat_map(|route| specs_of(&model, route)) {
             let (operand, inputs) = (spec.tiling.operands[0], &spec.epilogue.paired_inputs);
             let is_fused = spec.loaders[0].prologue.is_some() && inputs.contains(&false);
             if is_fused && ways.insert((operand.via_registers, operand.realigned, spec.is_specific())) {
-                let target = if spec.is_specific() { "sm_90a" } else { "sm_90" };
-                compiler.compile(ENTRY, &source(&spec), target).unwrap_or_else(|error| panic!("{error}"));
+                assert_compiles(&compiler, &Code::Tile(Box::new(spec)), 90);
             }
         }
     }

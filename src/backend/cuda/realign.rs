@@ -1,0 +1,98 @@
+//! Aligned stand-ins for tensors that do not start on a vector, so that no address changes a sum.
+//!
+//! Every quote is made as if all tensors were aligned. Most kernels follow its schedule at any address. But the 8-bit
+//! instructions and the loaders that pad, pick or scale need aligned factors, and cuBLASLt picks another algorithm without
+//! them. Those get copies with the same strides, which lie after the rest of the quote's workspace.
+
+use smallvec::SmallVec;
+
+use super::hardware::Hardware;
+use super::pack::Packed;
+use super::quote::{Engine, Quote};
+use super::tile::{self, Math};
+use crate::program::{Access, Group, Input, Place, Step};
+use crate::types::{DType, Layout};
+
+/// `group` with every tensor aligned; `None` if they are already.
+pub(super) fn as_aligned(group: &Group) -> Option<Group> {
+    let is_shifted = group.steps.iter().flat_map(Step::accesses).any(|access| !access.aligned);
+    let mut aligned = is_shifted.then(|| group.clone())?;
+    aligned.steps.iter_mut().flat_map(Step::accesses_mut).for_each(|access| access.aligned = true);
+    Some(aligned)
+}
+
+/// The tensors that need a stand-in, as places in [`Step::accesses`].
+fn shifted(step: &Step, engine: &Engine, hardware: &Hardware) -> SmallVec<[usize; 4]> {
+    let needs = |tensor: usize, access: &Access| match engine {
+        Engine::Library { copies, .. } => !copies[tensor.min(2)],
+        Engine::Tensor { copies, math: Math::Bytes, .. } => tensor < 2 && !copies[tensor],
+        Engine::Tensor { .. } if step.as_product().is_none() => {
+            let gives_positions = step.lookups.iter().any(|lookup| lookup.positions == tensor);
+            let is_narrow_factor = tensor < step.inputs.len() && !gives_positions && access.dtype.size() <= 2;
+            is_narrow_factor && tile::math(step, hardware).is_none()
+        }
+        _ => false,
+    };
+    step.accesses().enumerate().filter(|&(at, access)| !access.aligned && needs(at, access)).map(|it| it.0).collect()
+}
+
+/// All that the step may touch of a tensor, with each element once. `None` if its axes overlap in an irregular way.
+fn footprint(step: &Step, tensor: usize, access: &Access) -> Option<Layout> {
+    let looked_up = step.lookups_of(tensor).map(|lookup| (lookup.extent, lookup.stride));
+    let mut axes: Vec<_> = step.extents.iter().copied().zip(access.strides.iter().copied()).chain(looked_up).collect();
+    axes.retain(|&(extent, stride)| extent > 1 && stride != 0);
+    axes.sort_by_key(|axis| axis.1.unsigned_abs());
+    let (mut apart, mut span) = (Vec::<(usize, isize)>::new(), 1usize);
+    for (extent, stride) in axes {
+        match apart.last_mut().filter(|_| stride.unsigned_abs() < span) {
+            // Windows slide along an axis, and make it longer.
+            Some((length, pitch)) if stride % *pitch == 0 => {
+                *length += (extent - 1) * usize::try_from(stride / *pitch).ok()?;
+            }
+            Some(_) => return None,
+            None => apart.push((extent, stride)),
+        }
+        span = span.checked_add((extent - 1).checked_mul(stride.unsigned_abs())?)?;
+    }
+    let (shape, strides) = apart.into_iter().unzip();
+    Some(Layout { shape, strides })
+}
+
+/// `step` with stand-ins for `tensors` from byte `start` of the workspace on, and the copies to and from them.
+fn moved(step: &Step, tensors: &[usize], start: usize) -> Option<Packed> {
+    let mut packed = Packed { before: SmallVec::new(), product: step.clone(), after: None, bytes: start };
+    for (tensor, access) in packed.product.accesses_mut().enumerate().filter(|it| tensors.contains(&it.0)) {
+        let (layout, size) = (footprint(step, tensor, access)?, access.dtype.size());
+        let (before, after) = layout.reach()?;
+        let origin = packed.bytes.checked_add(before.checked_mul(size)?.checked_next_multiple_of(256)?)?;
+        packed.bytes = after.checked_add(1)?.checked_mul(size)?.checked_add(origin)?.checked_next_multiple_of(256)?;
+        let dtype = if size == 1 { DType::U8 } else { access.dtype };
+        let old = Access { dtype, strides: layout.strides, ..*access };
+        (access.place, access.aligned) = (Place::Workspace(origin), true);
+        let new = Access { place: access.place, aligned: true, ..old.clone() };
+        let copy =
+            |from, to| Step::new(layout.shape.clone(), layout.shape.len(), [Input::plain(from)], to).canonical(0);
+        match tensor == step.loads().count() {
+            true => packed.after = Some(copy(new, old)),
+            false => packed.before.push(copy(old, new)),
+        }
+    }
+    Some(packed)
+}
+
+/// A quote of the aligned step, with the room for the stand-ins that `step` needs. `None` if there can be none.
+pub(super) fn with_room(step: &Step, mut quote: Quote, hardware: &Hardware) -> Option<Quote> {
+    let tensors = shifted(step, &quote.engine, hardware);
+    if !tensors.is_empty() {
+        quote.estimate.workspace =
+            moved(step, &tensors, quote.estimate.workspace.checked_next_multiple_of(256)?)?.bytes;
+    }
+    Some(quote)
+}
+
+/// `step` on its stand-ins, if a quote from [`with_room`] has any. The result's `bytes` are where they start.
+pub(super) fn stand_ins(step: &Step, quote: &Quote, hardware: &Hardware) -> Option<Packed> {
+    let tensors = Some(shifted(step, &quote.engine, hardware)).filter(|tensors| !tensors.is_empty())?;
+    let start = quote.estimate.workspace.checked_sub(moved(step, &tensors, 0)?.bytes)?;
+    Some(Packed { bytes: start, ..moved(step, &tensors, start)? })
+}
