@@ -205,6 +205,15 @@ impl Step {
         loads.map(|input| &mut input.access).chain([&mut self.output]).chain(self.indices.as_deref_mut())
     }
 
+    /// The step with every tensor aligned; `None` if they are already. Sums are planned on this, so that no address changes
+    /// them.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn as_aligned(&self) -> Option<Step> {
+        let mut aligned = self.accesses().any(|access| !access.aligned).then(|| self.clone())?;
+        aligned.accesses_mut().for_each(|access| access.aligned = true);
+        Some(aligned)
+    }
+
     /// How many of the first axes number the rows of terms: all the kept ones but that of a selection's places.
     pub fn row_axes(&self) -> usize {
         self.kept - usize::from(self.reducer.places() > 1)

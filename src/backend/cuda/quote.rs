@@ -108,8 +108,9 @@ pub(super) type Quotes = SmallVec<[Quote; 8]>;
 
 /// The ways to sum `group` that are worth considering. Only if `library` is cuBLASLt among them.
 pub(super) fn quotes(group: &Group, library: bool, hardware: &Hardware, limits: &Limits) -> Quotes {
-    if let Some(aligned) = realign::as_aligned(group) {
-        let step = &group.steps[0];
+    if let [step] = &group.steps[..]
+        && let Some(aligned) = step.as_aligned()
+    {
         let shift = |quote: Quote| match quote.engine {
             // A sweep makes its own copies.
             Engine::Sweep(_) => sweep::Plan::new(step, hardware, limits).map(|plan| Quote {
@@ -118,7 +119,7 @@ pub(super) fn quotes(group: &Group, library: bool, hardware: &Hardware, limits: 
             }),
             _ => realign::with_room(step, quote, hardware),
         };
-        return quotes(&aligned, library, hardware, limits).into_iter().filter_map(shift).collect();
+        return quotes(&Group::single(aligned), library, hardware, limits).into_iter().filter_map(shift).collect();
     }
     let portable = gpu::quotes(group, limits).into_iter();
     let mut quotes: SmallVec<_> =

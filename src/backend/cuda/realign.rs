@@ -10,16 +10,8 @@ use super::hardware::Hardware;
 use super::pack::Packed;
 use super::quote::{Engine, Quote};
 use super::tile::{self, Math};
-use crate::program::{Access, Group, Input, Place, Step};
+use crate::program::{Access, Input, Place, Step};
 use crate::types::{DType, Layout};
-
-/// `group` with every tensor aligned; `None` if they are already.
-pub(super) fn as_aligned(group: &Group) -> Option<Group> {
-    let is_shifted = group.steps.iter().flat_map(Step::accesses).any(|access| !access.aligned);
-    let mut aligned = is_shifted.then(|| group.clone())?;
-    aligned.steps.iter_mut().flat_map(Step::accesses_mut).for_each(|access| access.aligned = true);
-    Some(aligned)
-}
 
 /// The tensors that need a stand-in, as places in [`Step::accesses`].
 fn shifted(step: &Step, engine: &Engine, hardware: &Hardware) -> SmallVec<[usize; 4]> {

@@ -95,7 +95,7 @@ impl Model {
     /// for these.
     pub fn reviewed(&self, group: &Group, library: bool) -> Option<Quotes> {
         let step = self.doubtful(group)?;
-        let key = (realign::as_aligned(group).unwrap_or_else(|| group.clone()), library);
+        let key = (Group::single(step.as_aligned().unwrap_or_else(|| step.clone())), library);
         let quotes = self.reviews.get(&key).or_else(|| {
             let first = self.rough_quote(&key.0, Allowance { workspace: usize::MAX, library })?;
             let rough = quote::quotes(&key.0, library, &self.hardware, &self.limits);

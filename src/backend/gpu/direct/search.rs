@@ -46,11 +46,9 @@ fn is_launch_bound(step: &Step) -> bool {
     step.outputs().saturating_mul(step.terms()) < LAUNCH_BOUND
 }
 
-/// A few schedules for a step with a reduction, each with the modelled time of one plain spread. The step's tensors count as aligned, so that no address changes a sum.
+/// A few schedules for a step with a reduction, each with the modelled time of one plain spread.
 pub(in crate::backend::gpu) fn schedules(step: &Step, limits: &Limits) -> SmallVec<[(f64, Schedule); 8]> {
-    if step.accesses().any(|access| !access.aligned) {
-        let mut aligned = step.clone();
-        aligned.accesses_mut().for_each(|access| access.aligned = true);
+    if let Some(aligned) = step.as_aligned() {
         return schedules(&aligned, limits);
     }
     let (tensors, plain) = (by_size(step), is_launch_bound(step));

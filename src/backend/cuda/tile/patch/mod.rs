@@ -59,13 +59,13 @@ fn schedule(problem: &Problem, patching: &Patching) -> Schedule {
 
 /// Whether the step is a product that the kernel can run.
 pub(crate) fn multiplies(step: &Step, hardware: &Hardware) -> bool {
-    step.inputs.len() == 2 && Problem::new(step, true, hardware).is_some()
+    step.inputs.len() == 2 && Problem::new(step, hardware).is_some()
 }
 
 /// A schedule that suits the kernel, and about the time that it takes by that, with any second pass. `None` if the
-/// kernel cannot run `step`.
+/// kernel cannot run `step`, whose tensors are aligned.
 pub(crate) fn quote(step: &Step, hardware: &Hardware) -> Option<(f64, Math, Schedule)> {
-    let problem = Problem::new(step, true, hardware)?;
+    let problem = Problem::new(step, hardware)?;
     let search = Search::free(&problem, hardware);
     let direct = |form: Form| search.prefers_direct().then(|| search.grow(form, true)).flatten();
     let starts = FORMS[..QUOTED_FORMS].iter().filter_map(|&form| direct(form).or_else(|| search.grow(form, false)));
@@ -97,7 +97,7 @@ pub(crate) fn choices(
     hardware: &Hardware,
     count: usize,
 ) -> Vec<Choice> {
-    let Some(problem) = Problem::new(step, false, hardware).map(|it| it.following(schedule)) else { return Vec::new() };
+    let Some(problem) = Problem::new(step, hardware).map(|it| it.following(schedule)) else { return Vec::new() };
     let Some(search) = Search::bound(&problem, schedule, hardware) else { return Vec::new() };
     let settled = shortlist(&search).into_iter().filter_map(|knobs| search.settle(&knobs));
     let seconds = |features: &cost::Features| hardware.weights.patch.seconds(features, hardware.clock);

@@ -62,24 +62,24 @@ pub(super) struct Problem {
 }
 
 impl Tensor {
-    fn new(step: &Step, access: &Access, aligned: bool, apart: usize) -> Tensor {
+    fn new(step: &Step, access: &Access, apart: usize) -> Tensor {
         let mut strides = [0; MOST_AXES];
         strides.iter_mut().zip(&access.strides).for_each(|(own, stride)| *own = stride.unsigned_abs());
         let mut order: Axes = (0..step.extents.len()).filter(|&axis| strides[axis] > 0).collect();
         order.sort_by_key(|&axis| strides[axis]);
-        let widest = if aligned { ALIGNMENT / access.dtype.size() } else { 1 };
+        let widest = if access.aligned { ALIGNMENT / access.dtype.size() } else { 1 };
         let unit = order.split_first().filter(|(first, _)| strides[**first] == 1).map(|(&first, rest)| {
             (first, 1 << rest.iter().fold(widest | apart, |bits, &axis| bits | strides[axis]).trailing_zeros())
         });
         let bytes = step.elements(access) as f64 * access.dtype.size() as f64;
-        Tensor { dtype: access.dtype, strides, order, aligned, apart, unit, bytes }
+        Tensor { dtype: access.dtype, strides, order, aligned: access.aligned, apart, unit, bytes }
     }
 }
 
 impl Problem {
     /// `None` unless `step` is a bare product of two tensors of one dtype or with bytes, or a bare copy, and its
-    /// tensors run forwards. With `as_aligned`, every tensor counts as aligned, so that no address changes a sum.
-    pub fn new(step: &Step, as_aligned: bool, hardware: &Hardware) -> Option<Problem> {
+    /// tensors run forwards.
+    pub fn new(step: &Step, hardware: &Hardware) -> Option<Problem> {
         let is_addressable =
             |access: &Access| access.strides.iter().all(|&stride| stride >= 0) && step.reach(access).1 < OFFSET_LIMIT;
         let suits = hardware.arch >= 80
@@ -110,7 +110,7 @@ impl Problem {
         let none = Access { strides: Strides::from_elem(0, step.extents.len()), ..first.clone() };
         let partial = parts::one(step, Place::Workspace(0)).output;
         let tensors = [(first, 0), (second.unwrap_or(&none), 0), (&step.output, 0), (&partial, step.outputs())]
-            .map(|(access, apart)| Tensor::new(step, access, access.aligned || as_aligned, apart));
+            .map(|(access, apart)| Tensor::new(step, access, apart));
         let roles = match atom {
             Some(_) => (0..step.extents.len()).map(|axis| step.role(axis)).collect(),
             None => roles_of_copy(step, &tensors),

@@ -58,7 +58,7 @@ pub(crate) fn random_step(rng: &mut Rng, most: usize) -> Step {
 /// dtype.
 pub(crate) fn random_route(model: &Model, step: &Step, rng: &mut Rng) -> Option<(Route, Math, Schedule)> {
     let hardware = &model.hardware;
-    let problem = Problem::new(step, false, hardware)?;
+    let problem = Problem::new(step, hardware)?;
     let mut draw = || {
         let mut tile = [1; MOST_AXES];
         for (cut, &extent) in tile.iter_mut().zip(&problem.extents) {
