@@ -50,7 +50,7 @@ class Run:
 
 
 # Seeds that no tuning has seen. Take a new one for each publication of a device's tables.
-CUDA_JITTER, CPU_JITTER = 46649, 52361
+CUDA_JITTER, CPU_JITTER = 61873, 70459
 RUNS = {
     "cuda": [
         Run("apps", "torch,jax"),
