@@ -122,7 +122,7 @@ impl Sample {
 
     pub fn all_of(case: &Case) -> Result<Vec<Sample>, String> {
         let has = |name: &str| case.columns.iter().any(|column| column == name);
-        let (fixed, read): (&[&str], fn(&[f64], Values<'_>) -> _) = match () {
+        let (fixed, read): (&[&str], Reader) = match () {
             _ if has(PRICE) => (&[SECONDS, PRICE], read_quote),
             _ if has(PATCHING_COLUMNS[4]) => (&PATCHING_COLUMNS, read_patching),
             _ => (&TILING_COLUMNS, read_tiling),
@@ -145,6 +145,8 @@ fn unknown(column: &str) -> String {
 
 /// The columns of a row that not every row of its kind has, with their values.
 type Values<'a> = &'a [(&'a str, f64)];
+/// Makes a way of the values that every row of its kind has, less the seconds, and of the others.
+type Reader = fn(&[f64], Values<'_>) -> Result<Way, String>;
 
 /// The amount of each feature, where `place` finds its index, and the modelled time beside the kernel.
 fn read_amounts<const N: usize>(

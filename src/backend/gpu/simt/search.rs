@@ -115,7 +115,8 @@ pub(super) fn best<'a>(problem: &Problem<'a>, by_matrices: bool, limits: &Limits
             problems.push(other);
         }
     }
-    for (_, at, shape) in priced[..if by_matrices { 0 } else { REFINED.min(priced.len()) }].to_vec() {
+    let leaders: Vec<_> = priced.iter().take(if by_matrices { 0 } else { REFINED }).copied().collect();
+    for (_, at, shape) in leaders {
         let mut others = variants(&problems[at], shape);
         others.retain(|other| {
             fits(&problems[at], other, limits) && !priced.iter().any(|it| (it.1, it.2) == (at, *other))
