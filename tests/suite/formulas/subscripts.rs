@@ -27,6 +27,21 @@ fn plan(formula: Formula, tensors: &[(&str, &[usize], DType)]) -> einfold::Formu
 }
 
 #[test]
+fn bags_of_every_width_are_exact() {
+    let (rng, bag) = (&mut fastrand::Rng::with_seed(2), Formula::parse("Y[b,d] = sum[s](T[ids[b,s],d])").unwrap());
+    // These take every width of the CPU's kernel.
+    for (width, dtype) in [(96 + 64 + 13, DType::F32), (48 + 16, DType::F64), (96 + 48, DType::F32), (44, DType::F32)] {
+        let (table, ids) = (whole(&[50, width], rng), Vec::from_iter((0..40 * 70).map(|_| rng.u32(..50))));
+        let rows = table.to_vec::<f32>().unwrap();
+        let sum = |own: &[u32], d: usize| own.iter().map(|&id| rows[id as usize * width + d]).sum::<f32>();
+        let expected: Vec<f32> = ids.chunks(70).flat_map(|own| (0..width).map(move |d| sum(own, d))).collect();
+        let (table, ids) = (table.cast(dtype).unwrap(), vector(&ids).reshape(&[40, 70]).unwrap());
+        let sums = run(&bag, &[("T", &table), ("ids", &ids)], &Device::cpu()).unwrap();
+        assert_eq!(sums.cast(DType::F32).unwrap().to_vec::<f32>().unwrap(), expected);
+    }
+}
+
+#[test]
 fn long_skewed_scatters_and_gathers_are_exact() {
     let (rng, nodes, edges) = (&mut fastrand::Rng::with_seed(1), 300, 70_001);
     let passing = Formula::parse("Y[dst[e]:n, f] = w[e] * X[src[e],f]").unwrap().extent("n", nodes);

@@ -107,6 +107,8 @@ fn lopsided_steps_match_a_plain_loop() {
         // One tile whose terms are interleaved in chains, and a dot product of strided views.
         product(DType::F32, &[4, 5003], 1, &[&[1, 4], &[0, 1], &[1, 0]]),
         product(DType::F64, &[5003], 0, &[&[3], &[-2], &[0]]),
+        product(DType::F64, &[1033], 0, &[&[2], &[4], &[0]]),
+        product(DType::F32, &[1033], 0, &[&[2], &[3], &[0]]),
         // Terms that all fall into one set of the L1 cache.
         product(DType::F64, &[1024, 19], 1, &[&[1, 1024], &[1, 1024], &[1, 0]]),
         product(DType::Bool, &[40, 64, 50], 2, &[&[50, 0, 1], &[0, 1, 64], &[64, 1, 0]]),

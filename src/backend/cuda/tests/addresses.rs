@@ -1,4 +1,4 @@
-//! No address changes a sum. The last two tests need a card.
+//! No address changes a sum. The last three tests need a card.
 
 use std::sync::Arc;
 
@@ -15,6 +15,7 @@ use crate::backend::cuda::tile::Math;
 use crate::backend::cuda::{Card, realign};
 use crate::program::{Epilogue, Group, Input, Place, Step};
 use crate::types::DType::*;
+use crate::{Device, Einsum, Tensor};
 
 /// `step` with these arguments off the alignment, as bits.
 fn shifted(step: &Step, arguments: usize) -> Group {
@@ -104,4 +105,18 @@ fn a_large_product_gives_the_same_bits_at_any_address() {
         let expected = result(0, false);
         assert!(result(1, false) == expected && result(7, true) == expected, "{step:?}");
     }
+}
+
+#[test]
+fn a_limit_with_no_room_for_stand_ins_is_still_met() {
+    let device = match Device::cuda(0) {
+        Ok(device) => device,
+        Err(error) => return skip("cuda", error),
+    };
+    let side = 2048;
+    let ones = Tensor::ones(&[side * side + 1], F64, &device).unwrap();
+    let shifted = ones.slice(0, 1..).unwrap().reshape(&[side, side]).unwrap();
+    let plan =
+        Einsum::parse("ik,jk->ij").unwrap().memory_limit(0).plan(&[shifted.desc(), shifted.desc()], &device).unwrap();
+    assert!(plan.run(&[&shifted, &shifted]).unwrap().to_vec::<f64>().unwrap().iter().all(|&sum| sum == side as f64));
 }
