@@ -4,8 +4,8 @@ enable wgpu_cooperative_matrix;
 @group(0) @binding(1) var<storage, read> g0: array<vec4<u32>>;
 @group(0) @binding(2) var<storage, read> g1: array<vec4<u32>>;
 @group(0) @binding(3) var<storage, read_write> g2: array<vec4<u32>>;
-var<workgroup> s0: array<vec4<f16>, 640>;
-var<workgroup> s1: array<vec4<f16>, 640>;
+var<workgroup> s0: array<vec4<f16>, 320>;
+var<workgroup> s1: array<vec4<f16>, 1152>;
 var<workgroup> s2: array<vec4<f32>, 256>;
 
 fn high_u32(a: u32, b: u32) -> u32 {
@@ -53,72 +53,90 @@ fn simt_kernel(
   let p12 = bitcast<f32>(words[4].x);
   let v5 = u32(block);
   let v9 = i32(((high_u32(v5, p0) + v5) >> p1));
-  let v13 = ((block - (v9 * p2)) * 32i);
+  let v13 = ((block - (v9 * p2)) * 64i);
   let v17 = u32(v9);
-  let v24 = ((v9 - (i32(((high_u32(v17, p3) + v17) >> p4)) * p5)) * 32i);
-  let v35 = ((thread & 3i) * 8i);
-  let v39 = ((thread >> u32(2i)) & 31i);
-  let v41 = (v24 + v39);
-  let v44 = select(0i, (v41 * p9), (v41 < p6));
-  let v46 = (v13 + v35);
-  let v48 = select(0i, v46, (v46 < p7));
-  let v50 = (thread >> u32(5i));
-  let v51 = (v50 >> u32(1i));
-  let v52 = (v50 & 1i);
+  let v25 = ((v9 - (i32(((high_u32(v17, p3) + v17) >> p4)) * p5)) * 16i);
+  let v36 = ((thread & 3i) * 8i);
+  let v40 = ((thread >> u32(2i)) & 15i);
+  let v42 = (v25 + v40);
+  let v45 = select(0i, (v42 * p9), (v42 < p6));
+  let v49 = ((thread & 7i) * 8i);
+  let v51 = ((thread >> u32(3i)) & 15i);
+  let v52 = (v13 + v49);
+  let v54 = select(0i, v52, (v52 < p7));
+  let v57 = (thread >> u32(5i));
+  let v58 = (v57 >> u32(2i));
+  let v59 = (v57 & 3i);
   var m0 = coop_mat16x16<f32, C>();
-  let v54 = (v51 * 16i);
-  let v55 = (v52 * 16i);
-  var v58 = vec4<u32>();
-  if ((v35 < p8)) { v58 = g0[((o0 + (v44 + v35)) >> 3u)]; }
+  let v60 = (v58 * 16i);
+  let v61 = (v59 * 16i);
+  let v63 = (thread < 64i);
   var v66 = vec4<u32>();
-  if ((v39 < p8)) { v66 = g1[((o1 + (v48 + (v39 * p10))) >> 3u)]; }
-  let v72 = (v39 * 40i);
-  let v74 = (v35 + v72);
-  s0[(v74 >> 2u)] = bitcast<vec4<f16>>(vec2<u32>(v58.x, v58.y));
-  s0[(v74 >> 2u) + 1] = bitcast<vec4<f16>>(vec2<u32>(v58.z, v58.w));
-  let v75 = (v72 + v35);
-  s1[(v75 >> 2u)] = bitcast<vec4<f16>>(vec2<u32>(v66.x, v66.y));
-  s1[(v75 >> 2u) + 1] = bitcast<vec4<f16>>(vec2<u32>(v66.z, v66.w));
-  var r1 = 0i;
-  for (var v76 = 0i; v76 < p8; v76 += 32i) {
-    let v77 = r1;
-    let v79 = (v76 + v35);
-    var v84 = vec4<u32>();
-    if (((v79 + 32i) < p8)) { v84 = g0[((o0 + (v44 + v79)) >> 3u) + 4]; }
-    let v90 = ((v76 + v39) + 32i);
-    var v94 = vec4<u32>();
-    if ((v90 < p8)) { v94 = g1[((o1 + (v48 + (v90 * p10))) >> 3u)]; }
-    workgroupBarrier();
-    let v99 = (v77 * 1280i);
-    let v101 = (v99 + (v54 * 40i));
-    let m2 = coopLoadT<coop_mat16x16<f16, A>>(&s0[v101 >> 2u], 10u);
-    let v102 = (v99 + v55);
-    let m3 = coopLoadT<coop_mat16x16<f16, B>>(&s1[v102 >> 2u], 10u);
-    m0 = coopMultiplyAdd(m2, m3, m0);
-    let m4 = coopLoadT<coop_mat16x16<f16, A>>(&s0[(v101 + 16i) >> 2u], 10u);
-    let m5 = coopLoadT<coop_mat16x16<f16, B>>(&s1[(v102 + 640i) >> 2u], 10u);
-    m0 = coopMultiplyAdd(m4, m5, m0);
-    let v106 = (v77 ^ 1i);
-    let v107 = (v106 * 1280i);
-    s0[((v107 + v74) >> 2u)] = bitcast<vec4<f16>>(vec2<u32>(v84.x, v84.y));
-    s0[((v107 + v74) >> 2u) + 1] = bitcast<vec4<f16>>(vec2<u32>(v84.z, v84.w));
-    s1[((v107 + v75) >> 2u)] = bitcast<vec4<f16>>(vec2<u32>(v94.x, v94.y));
-    s1[((v107 + v75) >> 2u) + 1] = bitcast<vec4<f16>>(vec2<u32>(v94.z, v94.w));
-    r1 = v106;
+  if (((v36 < p8) & v63)) { v66 = g0[((o0 + (v45 + v36)) >> 3u)]; }
+  var v74 = vec4<u32>();
+  if ((v51 < p8)) { v74 = g1[((o1 + (v54 + (v51 * p10))) >> 3u)]; }
+  let v79 = (v51 + 16i);
+  var v83 = vec4<u32>();
+  if ((v79 < p8)) { v83 = g1[((o1 + (v54 + (v79 * p10))) >> 3u)]; }
+  let v91 = (v36 + (v40 * 40i));
+  if (v63) {
+    s0[(v91 >> 2u)] = bitcast<vec4<f16>>(vec2<u32>(v66.x, v66.y));
+    s0[(v91 >> 2u) + 1] = bitcast<vec4<f16>>(vec2<u32>(v66.z, v66.w));
   }
-  let v112 = ((thread & 31i) * 8i);
-  let v115 = (v112 & 15i);
-  let v117 = (v24 + (v54 + (v112 >> u32(4i))));
-  let v118 = (v117 < p6);
-  let v119 = (v117 * p11);
-  coopStoreT(m0, &s2[(v50 * 256i) >> 2u], 4u);
+  let v95 = ((v51 * 72i) + v49);
+  s1[(v95 >> 2u)] = bitcast<vec4<f16>>(vec2<u32>(v74.x, v74.y));
+  s1[(v95 >> 2u) + 1] = bitcast<vec4<f16>>(vec2<u32>(v74.z, v74.w));
+  s1[(v95 >> 2u) + 288] = bitcast<vec4<f16>>(vec2<u32>(v83.x, v83.y));
+  s1[(v95 >> 2u) + 289] = bitcast<vec4<f16>>(vec2<u32>(v83.z, v83.w));
+  var r1 = 0i;
+  for (var v98 = 0i; v98 < p8; v98 += 32i) {
+    let v99 = r1;
+    let v101 = (v98 + v36);
+    var v107 = vec4<u32>();
+    if ((((v101 + 32i) < p8) & v63)) { v107 = g0[((o0 + (v45 + v101)) >> 3u) + 4]; }
+    let v112 = (v98 + v51);
+    let v113 = (v112 + 32i);
+    var v117 = vec4<u32>();
+    if ((v113 < p8)) { v117 = g1[((o1 + (v54 + (v113 * p10))) >> 3u)]; }
+    let v123 = (v112 + 48i);
+    var v127 = vec4<u32>();
+    if ((v123 < p8)) { v127 = g1[((o1 + (v54 + (v123 * p10))) >> 3u)]; }
+    workgroupBarrier();
+    let v133 = (v99 * 2304i);
+    let v135 = ((v99 * 640i) + (v60 * 40i));
+    let m2 = coopLoadT<coop_mat16x16<f16, A>>(&s0[v135 >> 2u], 10u);
+    let v136 = (v133 + v61);
+    let m3 = coopLoadT<coop_mat16x16<f16, B>>(&s1[v136 >> 2u], 18u);
+    m0 = coopMultiplyAdd(m2, m3, m0);
+    let m4 = coopLoadT<coop_mat16x16<f16, A>>(&s0[(v135 + 16i) >> 2u], 10u);
+    let m5 = coopLoadT<coop_mat16x16<f16, B>>(&s1[(v136 + 1152i) >> 2u], 18u);
+    m0 = coopMultiplyAdd(m4, m5, m0);
+    let v139 = (v99 ^ 1i);
+    let v141 = ((v139 * 640i) + v91);
+    if (v63) {
+      s0[(v141 >> 2u)] = bitcast<vec4<f16>>(vec2<u32>(v107.x, v107.y));
+      s0[(v141 >> 2u) + 1] = bitcast<vec4<f16>>(vec2<u32>(v107.z, v107.w));
+    }
+    let v143 = ((v139 * 2304i) + v95);
+    s1[(v143 >> 2u)] = bitcast<vec4<f16>>(vec2<u32>(v117.x, v117.y));
+    s1[(v143 >> 2u) + 1] = bitcast<vec4<f16>>(vec2<u32>(v117.z, v117.w));
+    s1[(v143 >> 2u) + 288] = bitcast<vec4<f16>>(vec2<u32>(v127.x, v127.y));
+    s1[(v143 >> 2u) + 289] = bitcast<vec4<f16>>(vec2<u32>(v127.z, v127.w));
+    r1 = v139;
+  }
+  let v148 = ((thread & 31i) * 8i);
+  let v150 = (v148 & 15i);
+  let v152 = (v25 + (v60 + (v148 >> u32(4i))));
+  let v153 = (v152 < p6);
+  let v154 = (v152 * p11);
+  coopStoreT(m0, &s2[(v57 * 256i) >> 2u], 4u);
   workgroupBarrier();
-  let v122 = (thread * 8i);
-  let v123 = s2[(v122 >> 2u)];
-  let v128 = s2[(v122 >> 2u) + 1];
+  let v157 = (thread * 8i);
+  let v158 = s2[(v157 >> 2u)];
+  let v163 = s2[(v157 >> 2u) + 1];
   workgroupBarrier();
-  let v134 = (v13 + (v55 + v115));
-  if ((v118 & (v134 < p7))) {
-    g2[((o2 + (v119 + v134)) >> 3u)] = vec4<u32>(pack_f16_f32((v123.x + p12), (v123.y + p12)), pack_f16_f32((v123.z + p12), (v123.w + p12)), pack_f16_f32((v128.x + p12), (v128.y + p12)), pack_f16_f32((v128.z + p12), (v128.w + p12)));
+  let v169 = (v13 + (v61 + v150));
+  if ((v153 & (v169 < p7))) {
+    g2[((o2 + (v154 + v169)) >> 3u)] = vec4<u32>(pack_f16_f32((v158.x + p12), (v158.y + p12)), pack_f16_f32((v158.z + p12), (v158.w + p12)), pack_f16_f32((v163.x + p12), (v163.y + p12)), pack_f16_f32((v163.z + p12), (v163.w + p12)));
   }
 }
