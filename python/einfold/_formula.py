@@ -165,7 +165,7 @@ def formula(
     """
     for what, mapping in (("extents", extents), ("constants", constants)):
         if isinstance(mapping, list | tuple) and mapping:
-            raise TypeError(f"{what} is a {type_name(mapping)}, but must map names to values")
+            raise TypeError(f"{what} is a {type(mapping).__name__}, but must map names to values")
     words = [f"extent={_name(index)},{_count(f'the extent of {index}', n)}" for index, n in (extents or {}).items()]
     if outputs is not None:
         words.append(f"outputs={','.join(map(_name, [outputs] if isinstance(outputs, str) else outputs))}")
