@@ -6,6 +6,7 @@ mod devices;
 mod program;
 mod reference;
 
+mod addresses;
 mod api;
 mod block_sparse;
 mod bytes;

@@ -21,9 +21,10 @@ pub(super) struct Team {
 }
 
 impl Team {
-    /// One lane, with the orientation and the longest vector that suit the input.
+    /// One lane, with the orientation and the longest vector that suit the input. These decide the order of a sum, so
+    /// the input counts as aligned, and [`load`] takes a vector apart where it is not.
     pub fn new(step: &Step) -> Team {
-        let input = &step.inputs[0].access;
+        let input = &Access { aligned: true, ..step.inputs[0].access.clone() };
         let distance = |axis: usize| input.strides[axis].unsigned_abs().wrapping_sub(1);
         let across = step.kept > 0 && distance(step.kept - 1) < distance(step.extents.len() - 1);
         let mut team =
@@ -119,9 +120,7 @@ pub(super) fn load<'b>(
 ) -> Vec<Value<'b>> {
     let input = &step.inputs[0];
     let at = origin + offset(b, step, step.kept..step.extents.len(), &input.access, position);
-    b.tensor(&input.access)
-        .load(at, count)
-        .into_iter()
-        .map(|element| b.prologue(input, step.compute, element))
-        .collect()
+    let (tensor, width) = (b.tensor(&input.access), if input.access.aligned { count } else { 1 });
+    let elements = (0..count).step_by(width).flat_map(|first| tensor.load(at + first, width));
+    elements.map(|element| b.prologue(input, step.compute, element)).collect()
 }
