@@ -22,7 +22,7 @@ import matplotlib.pyplot as plt
 
 HERE = Path(__file__).resolve().parent
 DOCS = HERE.parent / "docs"
-PEERS = {"torch": "PyTorch", "jax": "JAX", "numpy": "NumPy", "tblis": "TBLIS"}
+PEERS = {"torch": "PyTorch", "numpy": "NumPy", "tblis": "TBLIS"}
 Row = dict[str, Any]
 
 
@@ -53,9 +53,9 @@ class Run:
 CUDA_JITTER, CPU_JITTER = 61873, 70459
 RUNS = {
     "cuda": [
-        Run("apps", "torch,jax"),
-        *(Run("tccg", "torch,jax", dtype) for dtype in ("bf16", "f32", "f64")),
-        Run("apps", "torch,jax", jitter=CUDA_JITTER),
+        Run("apps", "torch"),
+        *(Run("tccg", "torch", dtype) for dtype in ("bf16", "f32", "f64")),
+        Run("apps", "torch", jitter=CUDA_JITTER),
     ],
     "wgpu": [Run("apps", "torch", "f32")],
     "cpu": [
