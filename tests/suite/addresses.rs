@@ -28,7 +28,9 @@ fn operands_that_start_off_a_vector_give_the_same_bits() {
                 };
                 let tensors = (0..).zip(shapes).map(operand).collect::<einfold::Result<Vec<_>>>()?;
                 let named: Vec<_> = ["x", "w"].into_iter().zip(tensors.iter().map(|it| it as &dyn Operand)).collect();
-                Formula::parse(text)?.run(&named, &[])?[0].to_bytes()
+                let formula = Formula::parse(text)?;
+                if text.contains("pad") { formula.extent("t", shapes[0][1]) } else { formula }.run(&named, &[])?[0]
+                    .to_bytes()
             };
             assert!(result(0).unwrap() == result(1).unwrap(), "{text} in {dtype} on {device}");
         }
