@@ -32,6 +32,8 @@ class Run:
     peers: str
     dtype: str | None = None
     jitter: int | None = None
+    # cuTENSOR 2.9's mean share of the limit on an H200, from `compare.py --peers cutensor,cutensor-jit`.
+    cutensor: float | None = None
 
     def name(self) -> str:
         words = [self.suite, self.dtype, self.jitter and f"jitter {self.jitter}"]
@@ -53,8 +55,8 @@ class Run:
 CUDA_JITTER, CPU_JITTER = 61873, 70459
 RUNS = {
     "cuda": [
-        Run("apps", "torch"),
-        *(Run("tccg", "torch", dtype) for dtype in ("bf16", "f32", "f64")),
+        Run("apps", "torch", cutensor=0.38),
+        *(Run("tccg", "torch", dtype, cutensor=share) for dtype, share in [("bf16", 0.43), ("f32", 0.48), ("f64", 0.57)]),
         Run("apps", "torch", jitter=CUDA_JITTER),
     ],
     "wgpu": [Run("apps", "torch", "f32")],
@@ -77,19 +79,21 @@ def mean(rows: list[Row], top: str, bottom: str) -> float:
 
 
 def summary(results: dict[Run, list[Row]]) -> str:
-    lines = []
+    lines, has_cutensor = [], any(run.cutensor for run in results)
     for run, rows in results.items():
         ratios = sorted((row["best"] / row["engine"], row["id"]) for row in rows)
         lines.append([
             run.name(),
-            " or ".join(PEERS[peer] for peer in run.peers.split(",")),
+            ("The faster of " if "," in run.peers else "") + " and ".join(PEERS[peer] for peer in run.peers.split(",")),
             f"**{mean(rows, 'best', 'engine'):.2f}×**",
             f"{statistics.median(ratio for ratio, _ in ratios):.2f}×",
             f"{ratios[0][0]:.2f}× (`{ratios[0][1]}`)",
             f"{mean(rows, 'limit', 'engine'):.0%}",
             f"{mean(rows, 'limit', 'best'):.0%}",
+            *[f"{run.cutensor:.0%}" if run.cutensor else ""] * has_cutensor,
         ])  # fmt: skip
-    return table(["Suite", "Against the faster of", "Mean", "Median", "Worst", "Share of limit", "Peer's share"], lines)
+    header = ["Suite", "Against", "Mean", "Median", "Worst", "Share of limit", "Peer's share"]
+    return table(header + ["cuTENSOR's share"] * has_cutensor, lines)
 
 
 def cases(device: str, run: Run, rows: list[Row]) -> str:
@@ -112,6 +116,8 @@ def chart(results: dict[Run, list[Row]], file: Path) -> None:
         for column, label in [("engine", "einfold"), *((peer, PEERS[peer]) for peer in run.peers.split(","))]:
             shares = sorted((100 * row["limit"] / row[column] for row in rows), reverse=True)
             panel.plot(range(1, len(shares) + 1), shares, label=label, linewidth=2.2 if column == "engine" else 1.2)
+        if run.cutensor:
+            panel.axhline(100 * run.cutensor, color="green", linestyle="--", linewidth=1.2, label="cuTENSOR, mean")
         panel.axhline(100, color="grey", linestyle=":", label="limit")
         panel.set(title=run.name(), xlabel="cases, each line's best first")
         panel.legend(frameon=False, fontsize=8)
