@@ -118,13 +118,13 @@ mod tests {
 
     /// Products of random tilings, of random quotes and of random patchings, which take the times that `truth` gives.
     fn made_up(truth: &Weights, count: usize) -> Vec<Product> {
-        let mut rng = Rng::with_seed(1);
+        let (mut rng, mut patch_rng) = (Rng::with_seed(1), Rng::with_seed(2));
         let mut way = |kind: Kind| {
             if kind == Kind::Patching {
                 use patch::Feature::*;
                 let mut amounts = [0.0; Ramp as usize + 1];
                 for feature in [Gathers, WriteLines, ReadMemory] {
-                    amounts[feature as usize] = 1e5 * (1.0 + rng.f64());
+                    amounts[feature as usize] = 1e5 * (1.0 + patch_rng.f64());
                 }
                 let features = Box::new(patch::Features { amounts, blocks: 2.0, warps: 8.0, busy_warps: 8.0 });
                 return Way::Patching { features, other_seconds: 0.0, clock: 1e9 };
@@ -170,7 +170,7 @@ mod tests {
         assert_eq!(profile.weights["latency.waits"], BUILT_IN.profile.weights["latency.waits"]);
         let [before, after] =
             [&*BUILT_IN, &Weights::new(profile).unwrap()].map(|weights| regret(weights, unseen) / 48.0);
-        assert!(before > 0.08 && after < 0.03, "{before} and {after}");
+        assert!(before > 0.08 && after < 0.02, "{before} and {after}");
     }
 
     #[test]
