@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::sweep::{Sweep, SweepModes};
 use super::{Epilogue, Lookup, Pointwise};
+use super::pace;
 use crate::spec::Factor;
 use crate::types::{DType, Mode, Modes, Precision, Reducer, Strides, Unary};
 
@@ -212,7 +213,7 @@ impl Graph {
         }
         let Some(argument) = argument else { return modes.clone() };
         let mut axes: SmallVec<[usize; 8]> = (0..modes.len()).collect();
-        axes.sort_by_key(|&axis| std::cmp::Reverse(argument.strides[axis].unsigned_abs().wrapping_sub(1)));
+        axes.sort_by_key(|&axis| std::cmp::Reverse(pace(argument.strides[axis])));
         axes.iter().map(|&axis| modes[axis]).collect()
     }
 }

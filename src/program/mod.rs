@@ -38,7 +38,7 @@ pub(crate) use report::{Mention, Table};
 pub(crate) use rows::Selection;
 #[cfg(feature = "cuda")]
 pub(crate) use step::Linear;
-pub(crate) use step::{ALIGNMENT, Access, Epilogue, Input, Place, Step};
+pub(crate) use step::{ALIGNMENT, Access, Epilogue, Input, Place, Step, pace};
 
 /// Where a temporary lies. Temporaries whose lives do not overlap share bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -3,6 +3,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::{Access, Arg, Group, Input, Place, Pointwise, Step};
+use super::pace;
 use crate::types::{Binary, Reducer, Unary};
 
 /// A step that selects, seen as a search of each row.
@@ -68,7 +69,7 @@ impl Group {
 /// where they are contiguous. There is at least one reduced axis, which alone may have extent 1.
 fn by_rows(mut step: Step, rows: usize) -> Step {
     let mut order: SmallVec<[usize; 8]> = (0..rows).collect();
-    order.sort_by_key(|&axis| std::cmp::Reverse(step.inputs[0].access.strides[axis].unsigned_abs().wrapping_sub(1)));
+    order.sort_by_key(|&axis| std::cmp::Reverse(pace(step.inputs[0].access.strides[axis])));
     // Each run is its extent and its fastest axis, whose strides it takes.
     let mut runs: SmallVec<[(usize, usize); 8]> = smallvec![];
     for axis in order {

@@ -36,6 +36,11 @@ pub(crate) struct Access {
     pub aligned: bool,
 }
 
+/// The key that sorts axes by their strides in one tensor: the fastest first, and those that it lacks last.
+pub(crate) fn pace(stride: isize) -> usize {
+    stride.unsigned_abs().wrapping_sub(1)
+}
+
 /// A load and its prologue.
 ///
 /// The element is converted to the compute dtype, as NumPy's `astype` does. A complex element never meets a real

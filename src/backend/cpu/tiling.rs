@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::backend::gcd;
-use crate::program::{Access, Step};
+use crate::program::{Access, Step, pace};
 
 /// The most tensors in a step, with the epilogue's inputs and the output.
 pub(super) const TENSORS: usize = 8;
@@ -61,7 +61,7 @@ impl Tiling {
 
     /// Orders the axes by their strides in `access`, with those that it lacks last.
     pub fn sort_by(&mut self, access: &Access) {
-        self.cuts.sort_by_key(|cut| access.strides[cut.axis].unsigned_abs().wrapping_sub(1));
+        self.cuts.sort_by_key(|cut| pace(access.strides[cut.axis]));
     }
 
     /// Widens the block along its fastest axes, up to about `most` elements.

@@ -10,7 +10,7 @@ use crate::backend::cpu::cache::{
 };
 use crate::backend::cpu::prefetch::is_far;
 use crate::backend::cpu::tiling::{BlockShape, Cut, Tiling, leading_run};
-use crate::program::{Access, Step};
+use crate::program::{Access, Step, pace};
 
 /// The most terms in a block whose lanes are columns, which BLIS calls KC; and that where threads share `B`.
 const DEPTH: usize = 256;
@@ -334,7 +334,7 @@ impl<'a> Cutter<'a> {
 
         // What is read once need not fit the L1 cache, and comes faster in long runs.
         let mut terms: BlockShape = self.plan.tilings[TERMS].cuts.iter().map(|cut| (cut.axis, cut.extent)).collect();
-        terms.sort_by_key(|&(axis, _)| a.strides[axis].unsigned_abs().wrapping_sub(1));
+        terms.sort_by_key(|&(axis, _)| pace(a.strides[axis]));
         let is_large = nearest(&self.plan.tilings[TERMS], a) == 1 && self.step.elements(a) > l2_bytes() / 2;
         let room = match (m, n) {
             _ if self.disagree => 4 * l1_block_bytes(),

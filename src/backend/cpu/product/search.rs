@@ -11,7 +11,7 @@ use super::microkernel::VectorAxis;
 use super::plan::{A, B, BATCH, C, OWNERS, Plan, accesses, lane_bundle, nearest};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::tiling::{BlockShape, Cut, Tiling, leading_run};
-use crate::program::{Role, Step};
+use crate::program::{Role, Step, pace};
 use crate::types::DType;
 
 /// A candidate that could save no more than these few nanoseconds is not tried.
@@ -119,7 +119,7 @@ impl PlanSpace<'_> {
             let whole = || lanes.cuts.iter().map(|cut| (cut.axis, cut.extent)).collect::<BlockShape>();
             for tensor in holders.clone().filter(|&tensor| nearest(lanes, tensors[tensor]) == 1) {
                 let mut sorted = whole();
-                sorted.sort_by_key(|&(axis, _)| tensors[tensor].strides[axis].unsigned_abs().wrapping_sub(1));
+                sorted.sort_by_key(|&(axis, _)| pace(tensors[tensor].strides[axis]));
                 if leaders.iter().all(|(_, other)| other[0] != sorted[0]) {
                     leaders.push((tensor, sorted));
                 }

@@ -11,7 +11,7 @@ use crate::backend::cuda::hardware::Hardware;
 use crate::backend::gpu::Schedule;
 use crate::backend::gpu::kernel::Function;
 use crate::backend::gpu::schedule::leaders;
-use crate::program::{ALIGNMENT, Access, Input, Op, Role, Step};
+use crate::program::{ALIGNMENT, Access, Input, Op, Role, Step, pace};
 use crate::types::{Binary, DType, Precision, Unary};
 
 /// The tensors of `C = epilogue(A·B)`, as indices. A's kept axes give a tile's rows, and B's its columns.
@@ -303,7 +303,7 @@ impl Tensor {
     fn new(step: &Step, access: &Access, tensor: usize, axes: &[Axis], function: Option<usize>) -> Tensor {
         let stride = |axis: u8| access.strides[usize::from(axis)];
         let mut order: Order = (0..axes.len() as u8).filter(|&a| spans(tensor, axes[usize::from(a)].role)).collect();
-        order.sort_by_key(|&axis| stride(axis).unsigned_abs().wrapping_sub(1));
+        order.sort_by_key(|&axis| pace(stride(axis)));
         let vector = match order.split_first() {
             Some((&first, rest)) if access.aligned && stride(first) == 1 => {
                 let widest = ALIGNMENT / access.dtype.size();

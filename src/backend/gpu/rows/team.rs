@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::backend::gpu::Limits;
 use crate::backend::gpu::kernel::{Builder, Expr, Value};
-use crate::program::{Access, Step};
+use crate::program::{Access, Step, pace};
 
 /// The usual threads in a block.
 pub(super) const THREADS: usize = 256;
@@ -24,8 +24,9 @@ impl Team {
     /// One lane, with the orientation and the longest vector that suit the input. These decide the order of a sum, so
     /// the input counts as aligned, and [`load`] takes a vector apart where it is not.
     pub fn new(step: &Step) -> Team {
-        let input = &Access { aligned: true, ..step.inputs[0].access.clone() };
-        let distance = |axis: usize| input.strides[axis].unsigned_abs().wrapping_sub(1);
+        let aligned = step.as_aligned();
+        let input = &aligned.as_ref().unwrap_or(step).inputs[0].access;
+        let distance = |axis: usize| pace(input.strides[axis]);
         let across = step.kept > 0 && distance(step.kept - 1) < distance(step.extents.len() - 1);
         let mut team =
             Team { across, vector: (16 / input.dtype.size()).min(if across { 4 } else { 8 }), lanes: 1, teams: 1 };

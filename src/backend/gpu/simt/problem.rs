@@ -5,16 +5,11 @@ use smallvec::{SmallVec, smallvec};
 use super::{BATCH, COLUMNS, ROWS, SUM};
 use crate::backend::gpu::Schedule;
 use crate::backend::gpu::schedule::Digit;
-use crate::program::{ALIGNMENT, Access, Input, Role, Step};
+use crate::program::{ALIGNMENT, Access, Input, Role, Step, pace};
 use crate::types::DType;
 
 /// Where two tensors have their runs on one side, the first may be cut short after so many elements.
 const LEADS: [usize; 3] = [4, 8, 16];
-
-/// Orders axes by how far they move in a tensor, with those that it lacks last.
-fn pace(access: &Access, axis: usize) -> usize {
-    access.strides[axis].unsigned_abs().wrapping_sub(1)
-}
 
 /// The axes of one role, flattened.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -71,7 +66,7 @@ impl<'a> Problem<'a> {
     pub fn reordered(&self, side: usize) -> Vec<Problem<'a>> {
         let ((role, tensors), mut orders) = (self.owners(side), vec![self.sides[side].clone()]);
         for &first in &tensors {
-            let fastest = |access: &Access| self.step.axes(role).min_by_key(|&axis| pace(access, axis));
+            let fastest = |access: &Access| self.step.axes(role).min_by_key(|&axis| pace(access.strides[axis]));
             let others = tensors.iter().filter(|other| fastest(other) != fastest(first));
             for second in others.flat_map(|&other| LEADS.map(|lead| Some((lead, other)))).chain([None]) {
                 let order = Side::new(self.step, role, first, second);
@@ -129,7 +124,7 @@ impl Side {
     /// Starts with the run of the first of `tensors` whose fastest axis has this role, and goes on with another's, if
     /// that has its own run here too.
     fn usual(step: &Step, role: Role, tensors: &[&Access]) -> Side {
-        let fastest = |access: &Access| (0..step.extents.len()).min_by_key(|&axis| pace(access, axis));
+        let fastest = |access: &Access| (0..step.extents.len()).min_by_key(|&axis| pace(access.strides[axis]));
         let mut runs = tensors.iter().filter(|access| fastest(access).is_some_and(|axis| step.role(axis) == role));
         let largest = tensors.iter().rev().max_by_key(|access| step.elements(access)).unwrap_or(&tensors[0]);
         let first = runs.next().unwrap_or(largest);
@@ -144,7 +139,7 @@ impl Side {
         let mut rest: SmallVec<[Digit; 6]> = step.axes(role).map(whole).collect();
         let mut side = Side::default();
         let mut take = |access: &Access, rest: &mut SmallVec<[Digit; 6]>, least: usize, may_cut: bool| {
-            rest.sort_by_key(|digit| std::cmp::Reverse(pace(access, digit.axis).saturating_mul(digit.scale)));
+            rest.sort_by_key(|digit| std::cmp::Reverse(pace(access.strides[digit.axis]).saturating_mul(digit.scale)));
             let mut taken = 1usize;
             while taken < least
                 && let Some(mut digit) = rest.pop()

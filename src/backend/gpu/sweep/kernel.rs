@@ -9,7 +9,7 @@ use super::{Grid, RESIDENT, SIDE, Shape, THREADS, VALUE_COLUMNS, pitch};
 use crate::backend::gpu::kernel::{Builder, Expr, Memory, Unroll, Value, Variable};
 use crate::backend::gpu::{Launch, Limits};
 use crate::program::sweep::{RowState, Swept};
-use crate::program::{Access, Input};
+use crate::program::{Access, Input, pace};
 use crate::types::{Binary, Reducer, Unary};
 
 /// The parameter that numbers the first block of a launch.
@@ -86,7 +86,7 @@ fn read<'b>(variables: &[Variable<'b>]) -> Vec<Value<'b>> {
 impl<'b> Block<'_, 'b> {
     fn staged(&self, access: &Access, axes: [usize; 2], tile: [usize; 2], whole: [Expr<'b>; 2]) -> Staged<'b> {
         let array = self.entry.b.workgroup(self.entry.swept.step.compute, tile[1] * pitch(tile[0]));
-        let [lines, terms] = axes.map(|axis| access.strides[axis].unsigned_abs().wrapping_sub(1));
+        let [lines, terms] = axes.map(|axis| pace(access.strides[axis]));
         Staged { plane: self.entry.plane(access, axes), array, tile, whole, terms_first: terms < lines }
     }
 
