@@ -75,11 +75,8 @@ impl Weights {
 
     /// The modelled time at `clock` cycles a second, with the launch but with no second pass.
     pub fn seconds(&self, features: &Features, clock: f64) -> f64 {
-        let mut cycles = [0.0; Resource::Warp as usize + 1];
-        for &(resource, feature, weight) in &self.terms.0 {
-            cycles[resource as usize] += features.amounts[feature as usize] * weight;
-        }
-        let [tensor_cores, shared_memory, cache, memory, latency, block, warp] = cycles;
+        let [tensor_cores, shared_memory, cache, memory, latency, block, warp] =
+            self.terms.cycles(|resource| resource as usize, |feature| features.amounts[feature as usize]);
         // A block does one thing after another, and only other blocks fill the gaps.
         let serial = (block + warp / features.warps) / features.blocks;
         let busy = overlapped(&[tensor_cores, shared_memory, cache, memory, latency, serial]);
@@ -94,10 +91,9 @@ mod tests {
     #[test]
     fn every_feature_has_a_built_in_weight() {
         for feature in 0..Features::default().amounts.len() {
-            assert!(
-                BUILT_IN.terms.0.iter().any(|term| term.1 as usize == feature && term.2 > 0.0),
-                "feature {feature}"
-            );
+            let mut features = Features::default();
+            features.amounts[feature] = 1.0;
+            assert!(BUILT_IN.seconds(&features, 1.0) > BUILT_IN.start_seconds, "feature {feature}");
         }
     }
 

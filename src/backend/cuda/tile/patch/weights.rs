@@ -49,11 +49,8 @@ impl Weights {
 
     /// The modelled time at `clock` cycles a second, with the launch but with no second pass.
     pub fn seconds(&self, features: &Features, clock: f64) -> f64 {
-        let mut cycles = [0.0; Resource::Start as usize + 1];
-        for &(resource, feature, weight) in &self.terms.0 {
-            cycles[resource as usize] += features.amounts[feature as usize] * weight;
-        }
-        let [tensor_cores, issue, shared_memory, cache, memory, latency, block, copies, jobs, start] = cycles;
+        let [tensor_cores, issue, shared_memory, cache, memory, latency, block, copies, jobs, start] =
+            self.terms.cycles(|resource| resource as usize, |feature| features.amounts[feature as usize]);
         // A block does one thing after another, and only other blocks fill the gaps.
         let serial = (block + copies / features.warps + jobs / features.busy_warps) / features.blocks;
         (overlapped(&[tensor_cores, issue, shared_memory, cache, memory, latency, serial]) + start) / clock
@@ -69,7 +66,9 @@ mod tests {
     #[test]
     fn every_feature_has_a_built_in_weight() {
         for feature in 0..=Feature::Ramp as usize {
-            assert!(BUILT_IN.patch.terms.0.iter().any(|term| term.1 as usize == feature), "feature {feature}");
+            let cycles: [f64; Resource::Start as usize + 1] =
+                BUILT_IN.patch.terms.cycles(|resource| resource as usize, |other| f64::from(other as usize == feature));
+            assert!(cycles.iter().any(|&cycles| cycles > 0.0), "feature {feature}");
         }
     }
 }
