@@ -4,6 +4,8 @@
 //! instructions and the loaders that pad, pick or scale need aligned factors, and cuBLASLt picks another algorithm without
 //! them. Those get copies with the same strides, which lie after the rest of the quote's workspace.
 
+use std::cell::LazyCell;
+
 use smallvec::SmallVec;
 
 use super::hardware::Hardware;
@@ -15,13 +17,14 @@ use crate::types::{DType, Layout};
 
 /// The tensors that need a stand-in, as places in [`Step::accesses`].
 fn shifted(step: &Step, engine: &Engine, hardware: &Hardware) -> SmallVec<[usize; 4]> {
+    let lacks_math = LazyCell::new(|| tile::math(step, hardware).is_none());
     let needs = |tensor: usize, access: &Access| match engine {
         Engine::Library { copies, .. } => !copies[tensor.min(2)],
         Engine::Tensor { copies, math: Math::Bytes, .. } => tensor < 2 && !copies[tensor],
         Engine::Tensor { .. } if step.as_product().is_none() => {
             let gives_positions = step.lookups.iter().any(|lookup| lookup.positions == tensor);
             let is_narrow_factor = tensor < step.inputs.len() && !gives_positions && access.dtype.size() <= 2;
-            is_narrow_factor && tile::math(step, hardware).is_none()
+            is_narrow_factor && *lacks_math
         }
         _ => false,
     };
@@ -50,41 +53,52 @@ fn footprint(step: &Step, tensor: usize, access: &Access) -> Option<Layout> {
     Some(Layout { shape, strides })
 }
 
-/// `step` with stand-ins for `tensors` from byte `start` of the workspace on, and the copies to and from them.
-fn moved(step: &Step, tensors: &[usize], start: usize) -> Option<Packed> {
-    let mut packed = Packed { before: SmallVec::new(), product: step.clone(), after: None, bytes: start };
-    for (tensor, access) in packed.product.accesses_mut().enumerate().filter(|it| tensors.contains(&it.0)) {
+/// The stand-in for one of [`Step::accesses`]. `origin` counts bytes from the start of all of them.
+struct StandIn {
+    tensor: usize,
+    layout: Layout,
+    origin: usize,
+}
+
+/// The stand-ins that `step` needs on `engine`, and their bytes. `None` if there can be none.
+fn arrange(step: &Step, engine: &Engine, hardware: &Hardware) -> Option<(Vec<StandIn>, usize)> {
+    let (tensors, mut all, mut bytes) = (shifted(step, engine, hardware), Vec::new(), 0usize);
+    for (tensor, access) in step.accesses().enumerate().filter(|it| tensors.contains(&it.0)) {
         let (layout, size) = (footprint(step, tensor, access)?, access.dtype.size());
         let (before, after) = layout.reach()?;
-        let origin = packed.bytes.checked_add(before.checked_mul(size)?.checked_next_multiple_of(256)?)?;
-        packed.bytes = after.checked_add(1)?.checked_mul(size)?.checked_add(origin)?.checked_next_multiple_of(256)?;
-        let dtype = if size == 1 { DType::U8 } else { access.dtype };
-        let old = Access { dtype, strides: layout.strides, ..*access };
-        (access.place, access.aligned) = (Place::Workspace(origin), true);
+        let origin = bytes.checked_add(before.checked_mul(size)?.checked_next_multiple_of(256)?)?;
+        bytes = after.checked_add(1)?.checked_mul(size)?.checked_add(origin)?.checked_next_multiple_of(256)?;
+        all.push(StandIn { tensor, layout, origin });
+    }
+    Some((all, bytes))
+}
+
+/// A quote of the aligned step, with the room for the stand-ins that `step` needs. `None` if there can be none.
+pub(super) fn with_room(step: &Step, mut quote: Quote, hardware: &Hardware) -> Option<Quote> {
+    let (all, bytes) = arrange(step, &quote.engine, hardware)?;
+    if !all.is_empty() {
+        quote.estimate.workspace = quote.estimate.workspace.checked_next_multiple_of(256)?.checked_add(bytes)?;
+    }
+    Some(quote)
+}
+
+/// `step` on its stand-ins, with the copies to and from them, if a quote from [`with_room`] has any. The result's `bytes`
+/// are where they start.
+pub(super) fn stand_ins(step: &Step, quote: &Quote, hardware: &Hardware) -> Option<Packed> {
+    let (all, bytes) = arrange(step, &quote.engine, hardware).filter(|(all, _)| !all.is_empty())?;
+    let start = quote.estimate.workspace.checked_sub(bytes)?;
+    let mut packed = Packed { before: SmallVec::new(), product: step.clone(), after: None, bytes: start };
+    for StandIn { tensor, layout: Layout { shape, strides }, origin } in all {
+        let access = packed.product.accesses_mut().nth(tensor)?;
+        let dtype = if access.dtype.size() == 1 { DType::U8 } else { access.dtype };
+        let old = Access { dtype, strides, ..*access };
+        (access.place, access.aligned) = (Place::Workspace(start + origin), true);
         let new = Access { place: access.place, aligned: true, ..old.clone() };
-        let copy =
-            |from, to| Step::new(layout.shape.clone(), layout.shape.len(), [Input::plain(from)], to).canonical(0);
+        let copy = |from, to| Step::new(shape.clone(), shape.len(), [Input::plain(from)], to).canonical(0);
         match tensor == step.loads().count() {
             true => packed.after = Some(copy(new, old)),
             false => packed.before.push(copy(old, new)),
         }
     }
     Some(packed)
-}
-
-/// A quote of the aligned step, with the room for the stand-ins that `step` needs. `None` if there can be none.
-pub(super) fn with_room(step: &Step, mut quote: Quote, hardware: &Hardware) -> Option<Quote> {
-    let tensors = shifted(step, &quote.engine, hardware);
-    if !tensors.is_empty() {
-        quote.estimate.workspace =
-            moved(step, &tensors, quote.estimate.workspace.checked_next_multiple_of(256)?)?.bytes;
-    }
-    Some(quote)
-}
-
-/// `step` on its stand-ins, if a quote from [`with_room`] has any. The result's `bytes` are where they start.
-pub(super) fn stand_ins(step: &Step, quote: &Quote, hardware: &Hardware) -> Option<Packed> {
-    let tensors = Some(shifted(step, &quote.engine, hardware)).filter(|tensors| !tensors.is_empty())?;
-    let start = quote.estimate.workspace.checked_sub(moved(step, &tensors, 0)?.bytes)?;
-    Some(Packed { bytes: start, ..moved(step, &tensors, start)? })
 }

@@ -56,7 +56,8 @@ const PORTABLE_COPY_HOPE: f64 = 2.0;
 pub(crate) struct Model {
     pub hardware: Hardware,
     pub limits: Limits,
-    reviews: Cache<(Group, bool), Quotes>,
+    /// Those without the library, and those with it.
+    reviews: [Cache<Group, Quotes>; 2],
 }
 
 /// A schedule for the product of `packed`. One along a single axis may be from other copies, which merged other kept
@@ -88,19 +89,20 @@ impl Model {
             has_watchdog: false,
             patch_cost: 0.0,
         };
-        Model { hardware, limits, reviews: Cache::new(KEPT_REVIEWS) }
+        Model { hardware, limits, reviews: [(); 2].map(|()| Cache::new(KEPT_REVIEWS)) }
     }
 
     /// The quotes of a group that deserves a review, after it. A profile's corrections are for rough prices, and not
     /// for these.
     pub fn reviewed(&self, group: &Group, library: bool) -> Option<Quotes> {
         let step = self.doubtful(group)?;
-        let key = (Group::single(step.as_aligned().unwrap_or_else(|| step.clone())), library);
-        let quotes = self.reviews.get(&key).or_else(|| {
-            let first = self.rough_quote(&key.0, Allowance { workspace: usize::MAX, library })?;
-            let rough = quote::quotes(&key.0, library, &self.hardware, &self.limits);
-            let quotes = self.review(&key.0.steps[0], &first, rough, library)?;
-            self.reviews.insert(key.clone(), quotes.clone(), 1);
+        let aligned = step.as_aligned().map(Group::single);
+        let (group, reviews) = (aligned.as_ref().unwrap_or(group), &self.reviews[usize::from(library)]);
+        let quotes = reviews.get(group).or_else(|| {
+            let first = self.rough_quote(group, Allowance { workspace: usize::MAX, library })?;
+            let rough = quote::quotes(group, library, &self.hardware, &self.limits);
+            let quotes = self.review(&group.steps[0], &first, rough, library)?;
+            reviews.insert(group.clone(), quotes.clone(), 1);
             Some(quotes)
         })?;
         Some(quotes.into_iter().filter_map(|quote| realign::with_room(step, quote, &self.hardware)).collect())

@@ -1,7 +1,7 @@
 //! What the cost models of the portable families assume of every GPU.
 //!
 //! Sizes are those of NVIDIA's cards. The weights, here and in each family's `cost.rs`, come from timings
-//! on an H100.
+//! on an H100, and those of the SIMT family on an H200.
 
 use smallvec::SmallVec;
 

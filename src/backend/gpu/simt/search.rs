@@ -106,15 +106,16 @@ pub(super) fn best<'a>(problem: &Problem<'a>, by_matrices: bool, limits: &Limits
     let (mut problems, mut priced) = (vec![problem.clone()], Vec::<(f64, usize, TileShape)>::new());
     let offer = |priced: &mut Vec<_>, at: usize, problem: &Problem<'_>, shapes: Vec<TileShape>| {
         priced.extend(shapes.into_iter().filter_map(|shape| Some((cost::price(problem, &shape, limits)?, at, shape))));
-        priced.sort_by(|x: &(f64, usize, TileShape), y| x.0.total_cmp(&y.0));
     };
+    let by_price = |x: &(f64, usize, TileShape), y: &(f64, usize, TileShape)| x.0.total_cmp(&y.0);
     offer(&mut priced, 0, problem, shapes(problem, by_matrices, limits));
     for side in [BATCH, ROWS, COLUMNS] {
-        for other in priced.first().map_or(Vec::new(), |best| problems[best.1].reordered(side)) {
+        for other in priced.iter().copied().min_by(by_price).map_or(Vec::new(), |best| problems[best.1].reordered(side)) {
             offer(&mut priced, problems.len(), &other, shapes(&other, by_matrices, limits));
             problems.push(other);
         }
     }
+    priced.sort_by(by_price);
     let leaders: Vec<_> = priced.iter().take(if by_matrices { 0 } else { REFINED }).copied().collect();
     for (_, at, shape) in leaders {
         let mut others = variants(&problems[at], shape);
@@ -123,5 +124,6 @@ pub(super) fn best<'a>(problem: &Problem<'a>, by_matrices: bool, limits: &Limits
         });
         offer(&mut priced, at, &problems[at], others);
     }
+    priced.sort_by(by_price);
     priced.into_iter().take(count).map(|(seconds, at, shape)| (seconds, problems[at].clone(), shape)).collect()
 }
