@@ -36,6 +36,16 @@ pub(super) fn skip(what: &str, reason: impl std::fmt::Display) {
     writeln!(std::io::stderr(), "skipped {what}: {reason}").unwrap();
 }
 
+/// The first card, unless there is none and the test skips.
+pub(super) fn card() -> Option<&'static Card> {
+    Card::get(0).map_err(|error| skip("cuda", error)).ok()
+}
+
+/// The same as a device.
+pub(super) fn device() -> Option<crate::Device> {
+    crate::Device::cuda(0).map_err(|error| skip("cuda", error)).ok()
+}
+
 /// NVRTC, unless it is missing and the test skips.
 pub(super) fn compiler() -> Option<Compiler> {
     Compiler::load(13).map_err(|error| skip("nvrtc", error)).ok()
@@ -331,10 +341,7 @@ fn every_route_of_the_library_does_so_too() {
 #[test]
 #[cfg(feature = "num-complex-0-4")]
 fn a_zero_alpha_does_not_hide_a_nan() {
-    let device = match crate::Device::cuda(0) {
-        Ok(device) => device,
-        Err(error) => return skip("cuda", error),
-    };
+    let Some(device) = device() else { return };
     let mut families = FxHashSet::default();
     for (dtype, n) in [BF16, F32, F64, C64, C128].into_iter().flat_map(|dtype| [(dtype, 300), (dtype, 2048)]) {
         let ones = |first: f32| {
@@ -353,10 +360,7 @@ fn a_zero_alpha_does_not_hide_a_nan() {
 
 #[test]
 fn a_thread_that_had_no_context_has_none_after_a_call() {
-    let card = match Card::get(0) {
-        Ok(card) => card,
-        Err(error) => return skip("cuda", error),
-    };
+    let Some(card) = card() else { return };
     let call = move || {
         let queue = Queue::new(card).unwrap();
         queue.synchronize().unwrap();
@@ -370,10 +374,7 @@ fn a_thread_that_had_no_context_has_none_after_a_call() {
 
 #[test]
 fn a_graph_replays_once_the_same_addresses_come_again() {
-    let card = match Card::get(0) {
-        Ok(card) => card,
-        Err(error) => return skip("cuda", error),
-    };
+    let Some(card) = card() else { return };
     let (queue, _entered) = (Queue::new(card).unwrap(), card.context.enter());
     let (graphs, word, calls) = (Graphs::new(100, 0.0), queue.lease(4).unwrap(), std::cell::Cell::new(0));
     for value in [1, 2, 1, 1, 2, 2, 1, 2] {
@@ -395,10 +396,7 @@ fn a_graph_replays_once_the_same_addresses_come_again() {
 
 #[test]
 fn graphs_are_recorded_while_another_thread_unloads_kernels() {
-    let card = match Card::get(0) {
-        Ok(card) => card,
-        Err(error) => return skip("cuda", error),
-    };
+    let Some(card) = card() else { return };
     let (context, code) = (&card.context, Code::Bf16x3);
     let compiler = Compiler::load(context.version / 1000).unwrap();
     let image =

@@ -6,16 +6,16 @@ use fastrand::Rng;
 
 use super::bytes::{self, Form, typed};
 use super::oracle::{Data, check_routes, run};
-use super::{PLENTY, lookups, skip, step};
+use super::{PLENTY, card, device, lookups, step};
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::cuda::queue::Queue;
 use crate::backend::cuda::quote::{Engine, Quote, quotes};
 use crate::backend::cuda::route::{Allowance, Model};
 use crate::backend::cuda::tile::Math;
-use crate::backend::cuda::{Card, realign};
+use crate::backend::cuda::realign;
 use crate::program::{Epilogue, Group, Input, Place, Step};
 use crate::types::DType::*;
-use crate::{Device, Einsum, Tensor};
+use crate::{Einsum, Tensor};
 
 /// `step` with these arguments off the alignment, as bits.
 fn shifted(step: &Step, arguments: usize) -> Group {
@@ -82,10 +82,7 @@ fn every_route_with_stand_ins_gives_the_exact_result() {
 
 #[test]
 fn a_large_product_gives_the_same_bits_at_any_address() {
-    let card = match Card::get(0) {
-        Ok(card) => card,
-        Err(error) => return skip("cuda", error),
-    };
+    let Some(card) = card() else { return };
     let (queue, model) = (Arc::new(Queue::new(card).unwrap()), &card.model);
     // The data of the last would take long to make.
     for step in large_products().into_iter().take(3) {
@@ -109,10 +106,7 @@ fn a_large_product_gives_the_same_bits_at_any_address() {
 
 #[test]
 fn a_limit_with_no_room_for_stand_ins_is_still_met() {
-    let device = match Device::cuda(0) {
-        Ok(device) => device,
-        Err(error) => return skip("cuda", error),
-    };
+    let Some(device) = device() else { return };
     let side = 2048;
     let ones = Tensor::ones(&[side * side + 1], F64, &device).unwrap();
     let shifted = ones.slice(0, 1..).unwrap().reshape(&[side, side]).unwrap();

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use rayon::prelude::*;
 
 use super::oracle::{Data, check_routes, run};
-use super::{assert_compiles, best, codes, compiler, random_product, skip, step};
+use super::{assert_compiles, best, codes, compiler, random_product, card, step};
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::cuda::operation::Code;
 use crate::backend::cuda::queue::Queue;
@@ -14,7 +14,7 @@ use crate::backend::cuda::quote::{Engine, quotes};
 use crate::backend::cuda::route::{Model, Part, Route};
 use crate::backend::cuda::tile::tests::random_choice;
 use crate::backend::cuda::tile::{self, Math};
-use crate::backend::cuda::{Card, pack};
+use crate::backend::cuda::pack;
 use crate::program::{Access, Epilogue, Group, Input, Place, Pointwise, Step};
 use crate::types::DType::{self, *};
 use crate::types::Strides;
@@ -167,10 +167,7 @@ fn every_route_gives_the_exact_result_and_writes_nothing_else() {
 
 #[test]
 fn generic_kernels_give_the_bits_of_widening_loaders() {
-    let card = match Card::get(0) {
-        Ok(card) => card,
-        Err(error) => return skip("cuda", error),
-    };
+    let Some(card) = card() else { return };
     let compare = |seed: u64| {
         let (queue, rng, model) = (Arc::new(Queue::new(card).unwrap()), &mut Rng::with_seed(seed), &card.model);
         let group = Group::single(random_step(Form::Widened, rng));

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use rayon::prelude::*;
 
-use super::skip;
-use crate::backend::cuda::Card;
+use super::card;
 use crate::backend::cuda::command::prepare;
 use crate::backend::cuda::operation::Operation;
 use crate::backend::cuda::queue::{DeviceBuffer, Queue};
@@ -151,10 +150,7 @@ fn evaluate(step: &Step, data: &[Data]) -> Data {
 
 /// Runs the routes that `draw` gives for each seed. The step's arguments are numbered without gaps.
 pub(crate) fn check_routes(draw: impl Fn(&Model, u64, &mut Rng) -> (Step, Vec<Route>) + Sync) {
-    let card = match Card::get(0) {
-        Ok(card) => card,
-        Err(error) => return skip("cuda", error),
-    };
+    let Some(card) = card() else { return };
     let setting = |name: &str, default: u64| std::env::var(name).map_or(default, |number| number.parse().unwrap());
     let first = setting("EINFOLD_TEST_SEED", 0);
     (first..first + setting("EINFOLD_TEST_CASES", 60)).into_par_iter().for_each(|seed| {

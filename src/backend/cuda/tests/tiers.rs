@@ -6,8 +6,7 @@ use fastrand::Rng;
 use rayon::prelude::*;
 
 use super::oracle::{Data, run};
-use super::{assert_compiles, compiler, random_product, skip};
-use crate::backend::cuda::Card;
+use super::{assert_compiles, compiler, random_product, card};
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::cuda::nvrtc::Compiler;
 use crate::backend::cuda::operation::Operation;
@@ -64,10 +63,7 @@ fn random_quote(model: &Model, rng: &mut Rng) -> (Group, Quote) {
 
 #[test]
 fn every_tier_on_tensor_cores_gives_the_same_bits() {
-    let card = match Card::get(0) {
-        Ok(card) => card,
-        Err(error) => return skip("cuda", error),
-    };
+    let Some(card) = card() else { return };
     let setting = |name: &str, default: u64| std::env::var(name).map_or(default, |number| number.parse().unwrap());
     let first = setting("EINFOLD_TEST_SEED", 0);
     let case = |seed: u64| {

@@ -9,7 +9,7 @@ use crate::backend::cuda::operation::Code;
 use crate::backend::cuda::route::{Model, Part, Route};
 use crate::backend::cuda::tests::oracle::check_routes;
 use crate::backend::cuda::tests::{
-    assert_compiles, best, compiler, library_route, random_product, random_tile_route, skip, step,
+    assert_compiles, best, compiler, library_route, random_product, random_tile_route, device, step,
 };
 use crate::program::{Access, Arg, Epilogue, Input, Op, Place, Pointwise, Step};
 use crate::types::DType::{self, *};
@@ -152,10 +152,7 @@ fn a_function_around_a_product_keeps_the_tensor_cores() {
 
 #[test]
 fn every_operator_around_a_product_agrees_with_the_cpu() {
-    let device = match Device::cuda(0) {
-        Ok(device) => device,
-        Err(error) => return skip("cuda", error),
-    };
+    let Some(device) = device() else { return };
     use Unary::*;
     let (mut rng, [rows, terms, columns]) = (Rng::with_seed(8), [300, 200, 322]);
     let mut random = |shape: &[usize], scale: f32| {
