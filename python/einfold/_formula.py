@@ -1,7 +1,7 @@
 """Whole computations in index notation."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 from . import _casting, _devices, _libraries, _native
@@ -164,7 +164,7 @@ def formula(
     Raises ValueError, with carets under the fault, if the text is malformed.
     """
     for what, mapping in (("extents", extents), ("constants", constants)):
-        if isinstance(mapping, list | tuple) and mapping:
+        if not (mapping is None or hasattr(mapping, "items") or (isinstance(mapping, Sized) and len(mapping) == 0)):
             raise TypeError(f"{what} is a {type(mapping).__name__}, but must map names to values")
     words = [f"extent={_name(index)},{_count(f'the extent of {index}', n)}" for index, n in (extents or {}).items()]
     if outputs is not None:
