@@ -66,11 +66,15 @@ impl Tiling {
 
     /// Widens the block along its fastest axes, up to about `most` elements.
     pub fn fill(&mut self, most: usize, unit: usize) {
+        const SEVERAL_UNITS: usize = 4;
         let (mut volume, mut inner) = (self.volume(), 1);
         for cut in &mut self.cuts {
             let others = volume / cut.block;
             if most / others > cut.block {
-                cut.limit(most / others, unit / gcd(unit, inner));
+                // After an odd length, the first multiple of `unit` may be many times too large. A block of several units
+                // loses less by a ragged end.
+                let (room, step) = (most / others, unit / gcd(unit, inner));
+                cut.limit(room, if step > 2 * room && inner * room >= SEVERAL_UNITS * unit { 1 } else { step });
                 volume = others * cut.block;
             }
             if cut.block < cut.extent {

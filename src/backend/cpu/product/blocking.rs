@@ -47,6 +47,8 @@ const LONG_RUN_BYTES: usize = 4096;
 /// The bytes of its own runs that each of two large inputs keeps, if they are contiguous along different terms.
 const SHARED_RUN_BYTES: usize = 16 * LINE;
 
+/// A result is scattered if a line for each of its elements is at most this part of an input's bytes.
+const SCATTERED_DIVISOR: usize = 8;
 /// A panel takes at most this part of the tensors' bytes, so that the workspace shrinks with the problem.
 const PANEL_DIVISOR: usize = 8;
 /// The most interleaved matrices that each get a panel's worth of room.
@@ -218,7 +220,15 @@ impl<'a> Cutter<'a> {
             (true, _) => lanes,
             (false, _) => (LINE / size).min(most),
         };
+        let [first, second] = self.orders[at].map(|tensor| self.step.elements(self.tensors[tensor]));
         let second_bytes = match at {
+            // A small result may take a line for each element, so that the input's runs stay long and its blocks equal.
+            ROWS | COLUMNS
+                if self.orders[at][1] == C
+                    && second.saturating_mul(SCATTERED_DIVISOR * LINE) <= first.saturating_mul(size) =>
+            {
+                0
+            }
             // A batch of large matrices takes no more than it must.
             BATCH if along == VectorAxis::Batch => 0,
             // Two large tensors that disagree share a long block evenly.

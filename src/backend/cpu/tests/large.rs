@@ -144,6 +144,15 @@ fn inputs_that_are_read_once_match_a_plain_loop() {
 }
 
 #[test]
+fn odd_rows_with_a_small_transposed_result_are_cut_into_equal_blocks() {
+    let step = product(DType::F32, &[310, 38, 140], 2, &[&[1, 310, 11_780], &[0, 0, 1], &[38, 1, 0]]);
+    every_way_matches_a_plain_loop(&step);
+    let mut columns = crate::backend::cpu::tiling::Tiling::new(&step, 0..2);
+    columns.fill(2048, 64);
+    assert_eq!(columns.shape()[..], [(0, 310), (1, 6)]);
+}
+
+#[test]
 fn terms_in_several_even_runs_match_a_plain_loop() {
     // The first is so large that the kernels prefetch between segments. The second's windows overlap.
     let far = product(DType::F64, &[499, 16, 269], 2, &[&[269, 0, 1], &[0, 1, 16], &[16, 1, 0]]);
