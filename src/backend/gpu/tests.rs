@@ -93,6 +93,15 @@ fn runners_up_agree_with_the_cpu() {
     }
 }
 
+#[test]
+fn a_small_input_that_lies_across_a_large_one_is_summed_in_either_order() {
+    let rng = &mut fastrand::Rng::with_seed(1);
+    for device in devices() {
+        let picks = Vec::from_iter((1..20).step_by(2).map(|rank| ("reduce", rank)));
+        assert!(check(&device, rng, &("abc,cb->a", &[18, 136, 128]), &picks).contains(&"reduce"));
+    }
+}
+
 /// Small, and on one thread, so that `compute-sanitizer --tool racecheck` can follow it.
 #[test]
 fn each_portable_family_runs_a_small_case() {

@@ -7,7 +7,7 @@ use crate::backend::gpu::timing::{self, CACHE_BYTES, ISSUE_RATE, LATENCY, LINE, 
 use crate::program::Step;
 
 /// A tensor this small stays in each multiprocessor's own cache.
-const NEAR_BYTES: f64 = 64e3;
+pub(super) const NEAR_BYTES: f64 = 64e3;
 
 /// The instructions and the registers that every thread needs, and the most registers that one input's loads hold.
 const BASE_INSTRUCTIONS: f64 = 30.0;

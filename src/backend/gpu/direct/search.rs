@@ -51,6 +51,23 @@ pub(in crate::backend::gpu) fn schedules(step: &Step, limits: &Limits) -> SmallV
     if let Some(aligned) = step.as_aligned() {
         return schedules(&aligned, limits);
     }
+    // A minor input mostly has no say. But one that the nearest cache cannot hold costs a sector for each term of each
+    // output, unless lanes lie along its own axis too.
+    let all = leaders(step);
+    let major = all.map(|leader| leader.filter(|(access, _)| !is_minor(step, access)));
+    let mut found = led_by(step, major, limits);
+    if major[1].is_none() && all[1].is_some_and(|(rival, _)| bytes(step, rival) as f64 > cost::NEAR_BYTES) {
+        found.extend(led_by(step, all, limits));
+    }
+    found
+}
+
+/// Those of the [`schedules`] whose first axes are those along which these inputs are dense.
+fn led_by(
+    step: &Step,
+    [leader, rival]: [Option<(&Access, usize)>; 2],
+    limits: &Limits,
+) -> SmallVec<[(f64, Schedule); 8]> {
     let (tensors, plain) = (by_size(step), is_launch_bound(step));
     let vector = |(access, axis): (&Access, usize)| {
         let others = access.strides.iter().enumerate().filter(|&(other, _)| other != axis);
@@ -60,8 +77,6 @@ pub(in crate::backend::gpu) fn schedules(step: &Step, limits: &Limits) -> SmallV
                 .fold(widest | step.extents[axis], |bits, (_, stride)| bits | stride.unsigned_abs())
                 .trailing_zeros()
     };
-    // A minor input is read once or twice here, so it has no say.
-    let [leader, rival] = leaders(step).map(|leader| leader.filter(|(access, _)| !is_minor(step, access)));
     let rival = rival.filter(|_| !plain);
     let mut blocks: SmallVec<[(usize, usize); 2]> =
         leader.iter().chain(&rival).map(|&unit| (unit.1, vector(unit))).collect();
