@@ -62,7 +62,7 @@ impl Function {
         let version = CUfunction_attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION;
         // SAFETY: as above.
         check(unsafe { sys::cuFuncGetAttribute(&mut compiled_for, version, function.handle.0) })?;
-        function.starts_early = !code.is_tree() && compiled_for >= 90;
+        function.starts_early = compiled_for >= 90;
         function.resident_blocks = blocks.max(1) as usize * context.hardware.multiprocessors;
         Ok(function)
     }

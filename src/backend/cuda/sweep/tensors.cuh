@@ -61,7 +61,7 @@ template <class Element, int COLUMNS, bool HAS_ROWS, Across ACROSS> struct Extra
             long long step = ACROSS == STRIDED ? plane.across : 1;
             const Element* from = IS_WHOLE ? rows[h] + column * step + (8 * n + i) * step
                                            : rows[h] + min(column + 8 * n + i, last - (ACROSS == PAIRED)) * step;
-            if (ACROSS == PAIRED) pairs[h][n] = __ldg((const unsigned*)from);
+            if (ACROSS == PAIRED) pairs[h][n] = __ldca((const unsigned*)from);
             else singles[h][n][i] = *from;
         }
     }

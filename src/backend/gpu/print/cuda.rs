@@ -9,6 +9,12 @@ use super::{Dialect, Unrolling};
 use crate::backend::gpu::kernel::{Array, Function, Kernel, MatrixOp, Op, Space, Transfer, Ty};
 use crate::types::DType;
 
+/// From sm_90 on, a kernel may start before the writes of the one ahead of it have landed, and so first waits for them. A
+/// compiler may move a load above this wait if it takes the data for constant. So no pointer is `__restrict__`, and no load is
+/// `__ldg`.
+const AWAIT_PREVIOUS: &str =
+    "#if __CUDA_ARCH__ >= 900\n  asm volatile(\"griddepcontrol.wait;\" ::: \"memory\");\n#endif\n";
+
 /// Unlike `isnan`, this comparison merges with one beside it, so that a maximum that keeps NaN takes two instructions.
 const IS_NAN: &str = "template <class T> __device__ __forceinline__ bool is_nan(T x) { return x != x; }\n";
 
@@ -87,7 +93,7 @@ pub(crate) fn source(kernel: &Kernel) -> String {
     let mut dialect = Cuda { kernel, helpers: Vec::new() };
     let body = super::body(kernel, &mut dialect);
     let buffers = kernel.buffers.iter().enumerate().map(|(number, buffer)| {
-        format!("{}{}* __restrict__ g{number}", if buffer.written { "" } else { "const " }, element(buffer.dtype))
+        format!("{}{}* g{number}", if buffer.written { "" } else { "const " }, element(buffer.dtype))
     });
     let parameters = kernel.parameters.iter().enumerate().map(|(number, &ty)| format!("{} p{number}", name(ty)));
     let table = (kernel.table > 0).then(|| "const __grid_constant__ Table table".into());
@@ -99,6 +105,7 @@ pub(crate) fn source(kernel: &Kernel) -> String {
     }
     text += &format!("extern \"C\" __global__ void __launch_bounds__({}{resident})\n", kernel.threads);
     text += &format!("{}({signature}) {{\n", kernel.name);
+    text += AWAIT_PREVIOUS;
     text += &format!("  const {} thread = threadIdx.x, block = blockIdx.x;\n", name(kernel.index));
     text += &format!("  __builtin_assume(threadIdx.x < {}u);\n", kernel.threads);
     if !kernel.arrays.is_empty() {
@@ -249,7 +256,7 @@ impl Dialect for Cuda<'_> {
         let (ty, pointer) = self.pointer(transfer, index);
         let ty = if transfer.bytes < 4 { "unsigned" } else { ty };
         let value = match transfer.space {
-            Space::Global(number) if !self.kernel.buffers[number].written => format!("__ldg({pointer})"),
+            Space::Global(number) if !self.kernel.buffers[number].written => format!("__ldca({pointer})"),
             _ => format!("*{pointer}"),
         };
         match guard {

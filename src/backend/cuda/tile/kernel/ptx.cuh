@@ -17,12 +17,12 @@ DEVICE int opaque(int value) {
     return value;
 }
 
-// Programmatic dependent launch lets a kernel start before the one ahead of it has ended. It must touch no device
-// memory until this function returns.
+// Programmatic dependent launch lets a kernel start before the writes of the one ahead of it have landed. It must touch
+// no device memory until this function returns. No kernel lets the next start earlier still: that one's blocks would
+// crowd onto the multiprocessors that are free first.
 DEVICE void await_previous() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
