@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::card::Card;
 use super::cublas::Matmul;
 use super::kernels::Function;
-use super::operation::{Argument, Code, Operation};
+use super::operation::{Argument, Operation};
 use super::tensor_map::TensorMap;
 use crate::backend::gpu::generic::table::TABLE_BYTES;
 use crate::error::Result;
@@ -47,8 +47,10 @@ pub(crate) fn prepare(card: &'static Card, operations: Vec<Vec<Operation>>) -> V
             Ok(matmul.map(|matmul| Command::Library(Box::new(matmul))))
         }
         Operation::Kernel(launch) => Ok(functions.next().transpose()?.map(|function| {
-            let (as_structure, is_tile) = (!launch.code.is_tree(), matches!(launch.code, Code::Tile(_)));
-            let blocks = if is_tile { launch.blocks.min(function.resident_blocks) } else { launch.blocks };
+            let (as_structure, resident) = (!launch.code.is_tree(), function.resident_blocks);
+            let is_shared = resident > card.context.hardware.multiprocessors;
+            let wanted = launch.fewest_blocks.map(|fewest| if is_shared { fewest.max(resident) } else { resident });
+            let blocks = wanted.map_or(launch.blocks, |wanted| wanted.min(launch.blocks));
             Command::Kernel {
                 function,
                 blocks: blocks as u32,

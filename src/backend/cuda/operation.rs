@@ -12,7 +12,6 @@ use crate::program::Place;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Code {
     Portable(Box<Kernel>),
-    /// Any number of its blocks does all the work.
     Tile(Box<tile::Spec>),
     Patch(Box<tile::patch::Signature>),
     Bf16x3,
@@ -98,6 +97,9 @@ pub(crate) enum Argument {
 pub(crate) struct KernelLaunch {
     pub code: Code,
     pub blocks: usize,
+    /// For a kernel whose blocks take any number of work items: the fewest blocks to start, if several share a multiprocessor.
+    /// The card's own limit applies above that, and `blocks` above both.
+    pub fewest_blocks: Option<usize>,
     pub arguments: Vec<Argument>,
     /// More arguments, if the kernel uses the tensor memory accelerator. It ignores one that is missing.
     pub maps: Option<Box<[Option<TensorMap>]>>,
@@ -107,7 +109,7 @@ pub(crate) struct KernelLaunch {
 
 impl KernelLaunch {
     pub fn new(code: Code, blocks: usize, arguments: Vec<Argument>) -> KernelLaunch {
-        KernelLaunch { code, blocks, arguments, maps: None, table: Box::default() }
+        KernelLaunch { code, blocks, fewest_blocks: None, arguments, maps: None, table: Box::default() }
     }
 
     /// The launch of a kernel tree, where `place` tells what each of its buffers stands for.

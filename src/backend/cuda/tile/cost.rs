@@ -1,7 +1,7 @@
 //! The features of a tiling's work, which `weights` turns into a time.
 //!
 //! A new feature is a variant of [`Feature`] before the last, its amount in [`Features::new`], and a line in
-//! `profiles/h100.json` for each resource that it takes.
+//! `profiles/built-in.json` for each resource that it takes.
 
 use serde::Deserialize;
 
@@ -153,6 +153,8 @@ pub(crate) enum Feature {
     WriteEvictions,
     /// Cycles of device memory for a result with misaligned runs that is stored from registers.
     PartialMemory,
+    /// Steps of a ring with two stages, where a block often waits for its next copy with nothing to do.
+    ShallowSteps,
     /// Asynchronous copies, and loads into registers, that a multiprocessor waits for one after another.
     Waits,
     RegisterWaits,
@@ -299,6 +301,7 @@ impl Features {
             (Feature::ReadEvictions, (bytes[A] * shared(A) + bytes[B] * shared(B)) * per_byte * crowding),
             (Feature::WriteEvictions, written * shared(C) * per_byte * crowding),
             (Feature::PartialMemory, if !tiling.staged && traffic[C].misaligned { written * per_byte } else { 0.0 }),
+            (Feature::ShallowSteps, if tiling.stages == 2 { steps } else { 0.0 }),
             (waits, steps / blocks / tiling.prefetch() as f64 * lateness),
         ] {
             amounts[feature as usize] = amount.max(0.0);

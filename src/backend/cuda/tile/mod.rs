@@ -16,6 +16,7 @@ mod operand;
 pub(crate) mod patch;
 mod problem;
 mod raster;
+mod registers;
 mod search;
 mod shape;
 #[cfg(test)]
@@ -40,6 +41,10 @@ use kernel::Instance;
 use problem::{A, B};
 use tiling::Tiling;
 
+/// Blocks that share a multiprocessor do not advance at the same pace, so work items of more than this many steps each get a
+/// block, which the card starts wherever there is room. Shorter ones gain more from copies that run ahead across items.
+const LONGEST_PERSISTENT: usize = 8;
+
 /// The launch for a choice. With split-K, the output of `step` is the first of the dense parts.
 ///
 /// `None` if the choice was made for another step and does not fit this one.
@@ -55,5 +60,7 @@ pub(crate) fn launch(step: &Step, choice: &Choice, gate: Option<Gate>, hardware:
     let map = |t: usize| Some(tiling.boxes[t].as_ref()?.map(problem, t, problem.factor(step, t).access.place));
     let maps = tiling.uses_tma().then(|| [A, B].map(map).into());
     let blocks = tiling.count(problem, false) * split_k;
-    Some(KernelLaunch { maps, ..KernelLaunch::new(Code::Tile(Box::new(spec)), blocks, arguments) })
+    let steps = tiling.count(problem, true).div_ceil(split_k);
+    let fewest_blocks = Some(if steps > LONGEST_PERSISTENT { blocks } else { 0 });
+    Some(KernelLaunch { maps, fewest_blocks, ..KernelLaunch::new(Code::Tile(Box::new(spec)), blocks, arguments) })
 }

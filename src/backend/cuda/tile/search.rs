@@ -6,9 +6,9 @@ use rustc_hash::FxHashSet;
 
 use super::atom::Math;
 use super::cost::Features;
-use super::problem::{A, B, C, COUNT_LIMIT, Problem};
+use super::problem::{A, Axis, B, C, COUNT_LIMIT, Problem};
 use super::raster;
-use super::tiling::{G, K, Knobs, M, N, ROLES, Tiling};
+use super::tiling::{G, K, Knobs, M, N, ROLES, SMALL_EXTENT, Tiling};
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::gpu::Schedule;
 use crate::program::Step;
@@ -64,6 +64,10 @@ const LINE_BYTES: u16 = 128;
 /// tries staging at its end.
 const LONGEST_STAGED_SEED: usize = 1024;
 
+/// Products that take this long may cut their long axes evenly, and so many of their best starts try that.
+const LEAST_EVEN_SECONDS: f64 = 30e-6;
+const EVEN_STARTS: usize = 2;
+
 struct Climb<'a> {
     problems: [Problem; 2],
     hardware: &'a Hardware,
@@ -96,9 +100,10 @@ impl Climb<'_> {
         for value in values {
             let mut knobs = start;
             set(&mut knobs, value);
-            if knobs != start
-                && let Some(choice) = self.visit(knobs).filter(|choice| choice.seconds < best.seconds)
-            {
+            // A larger box may fit only in a shorter ring.
+            let mut rings = (2..=knobs.stages).rev().map(|stages| Knobs { stages, ..knobs });
+            let choice = rings.find_map(|knobs| if knobs == start { Some(None) } else { self.visit(knobs).map(Some) });
+            if let Some(choice) = choice.flatten().filter(|choice| choice.seconds < best.seconds) {
                 *best = choice;
             }
         }
@@ -135,6 +140,17 @@ impl Climb<'_> {
         }
     }
 
+    /// Tries equal pieces of long axes, if the product is long enough to repay a kernel that few other shapes share.
+    fn cut_evenly(&mut self, start: &Choice) {
+        let is_long = |axis: &Axis| axis.role != ROLES[K] && axis.extent > SMALL_EXTENT;
+        if start.seconds >= LEAST_EVEN_SECONDS
+            && self.problems[0].axes.iter().any(is_long)
+            && let Some(mut best) = self.visit(Knobs { even: true, ..start.knobs })
+        {
+            self.refine(&mut best);
+        }
+    }
+
     /// The best start for one orientation, kind of instruction and way to fetch.
     fn seed(&mut self, swapped: bool, warpgroup: bool, realigns: bool) -> Option<Choice> {
         let problem = &self.problems[usize::from(swapped)];
@@ -166,6 +182,7 @@ impl Climb<'_> {
                 defers: warpgroup,
                 tma: true,
                 realigns,
+                even: false,
             };
             let lean = Knobs {
                 stages: 2,
@@ -208,6 +225,8 @@ pub(crate) fn search(
         search.refine(best);
         search.make_room_to_stage(best);
     }
+    starts.sort_by(|x, y| x.seconds.total_cmp(&y.seconds));
+    starts.iter().take(EVEN_STARTS).for_each(|start| search.cut_evenly(start));
     search.found.sort_by(|x, y| x.seconds.total_cmp(&y.seconds));
     let mut seen = FxHashSet::default();
     let is_new = |choice: &&Choice| {

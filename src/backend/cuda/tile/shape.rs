@@ -9,13 +9,16 @@ use super::tiling::{K, Knobs, PerAxis, ROLES, SMALL_EXTENT};
 const SERVED: [[usize; 2]; 3] = [[A, C], [A, C], [B, C]];
 
 /// The largest cut of an axis within `room` that wastes little. It may round the extent up.
-fn cut(extent: usize, granule: usize, room: usize) -> usize {
+fn cut(extent: usize, granule: usize, room: usize, is_even: bool) -> usize {
+    /// A long piece is a multiple of the columns of an instruction.
+    const COLUMNS: usize = 8;
     let room = room.max(1);
-    if extent > SMALL_EXTENT {
+    if extent > SMALL_EXTENT && !is_even {
         // The cut is a power of two, or half as much again where that is still a whole number of 8 columns.
         let power = 1 << room.min(extent.next_power_of_two()).ilog2();
         return if power >= 16 && power * 3 / 2 <= room.min(extent) { power * 3 / 2 } else { power };
     }
+    let granule = if extent > SMALL_EXTENT && room >= 4 * COLUMNS { granule.max(COLUMNS) } else { granule };
     let granule = granule.min(1 << room.ilog2());
     let pieces = extent.div_ceil(room / granule * granule);
     let even = |pieces: usize| extent.div_ceil(pieces).next_multiple_of(granule);
@@ -28,7 +31,7 @@ fn cut(extent: usize, granule: usize, room: usize) -> usize {
 /// Grows the box along `axes` while the role has at most `limit` elements. With `run` it stops where a run would end.
 fn grow(
     problem: &Problem,
-    granules: &[usize],
+    (granules, is_even): (&[usize], bool),
     tile: &mut [usize],
     axes: impl Iterator<Item = usize> + Clone,
     limit: usize,
@@ -37,7 +40,7 @@ fn grow(
     let mut size: usize = axes.clone().map(|axis| tile[axis]).product();
     for index in axes {
         let (axis, others) = (&problem.axes[index], size / tile[index]);
-        tile[index] = tile[index].max(cut(axis.extent, granules[index], limit / others));
+        tile[index] = tile[index].max(cut(axis.extent, granules[index], limit / others, is_even));
         size = others * tile[index];
         if run && tile[index] < axis.extent {
             break;
@@ -51,12 +54,13 @@ pub(super) fn tile(problem: &Problem, knobs: &Knobs) -> PerAxis {
     let granules = problem.granules(knobs.realigns);
     let blocks = problem.blocks(knobs.limits[K].into(), granules[problem.schedule.spans[0].axis]);
     blocks.spans.iter().for_each(|span| tile[span.axis] = span.block);
+    let cuts = (&granules[..], knobs.even);
     for (index, role) in ROLES.into_iter().enumerate().take(SERVED.len()) {
         let [first, second] = SERVED[index].map(|tensor| problem.axes_of(tensor, role));
         let limit = usize::from(knobs.limits[index]);
-        grow(problem, &granules, &mut tile, first.clone(), limit.min(knobs.leads[index].into()), true);
-        grow(problem, &granules, &mut tile, second, limit, true);
-        grow(problem, &granules, &mut tile, first, limit, false);
+        grow(problem, cuts, &mut tile, first.clone(), limit.min(knobs.leads[index].into()), true);
+        grow(problem, cuts, &mut tile, second, limit, true);
+        grow(problem, cuts, &mut tile, first, limit, false);
     }
     let picks = problem.jumps.iter().filter(|jump| jump.spec.listed.is_some());
     picks.flat_map(|jump| jump.spec.axes()).for_each(|(axis, _)| tile[axis] = 1);

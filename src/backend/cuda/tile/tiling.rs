@@ -5,9 +5,9 @@ use smallvec::SmallVec;
 pub(super) use super::atom::Math;
 use super::operand::{Operand, SWIZZLE_PERIOD};
 use super::problem::{A, B, C, HALVES, Order, Problem};
-use super::shape;
 use super::thread_map::ThreadMap;
 use super::tma::{BARRIER_BYTES, Boxes};
+use super::{registers, shape};
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::gpu::RESERVED_BYTES;
 use crate::program::{ALIGNMENT, Role};
@@ -25,26 +25,11 @@ pub(crate) const SMALL_EXTENT: usize = 128;
 /// The bytes in a run of the result from which realigning it pays. Its padding is then under an eighth.
 const SHORTEST_REALIGNED: usize = 128;
 
-/// CUDA's limits on the registers of a thread and of a multiprocessor, and the multiple in which a thread gets them.
-const THREAD_REGISTERS: usize = 255;
-const MULTIPROCESSOR_REGISTERS: usize = 65536;
-const REGISTER_GRANULE: usize = 8;
-
 /// The threads that a multiprocessor holds on every supported card; sm_75 has no more.
 const MULTIPROCESSOR_THREADS: usize = 1024;
 
 /// The most columns of one `wgmma`.
 const WGMMA_COLUMNS: usize = 256;
-
-/// The most registers for accumulators that leave enough for fragments and addresses. A tile that promotes its sums
-/// has no fragments, and two sets of accumulators.
-const MOST_ACCUMULATORS: usize = 160;
-const MOST_PROMOTED_ACCUMULATORS: usize = 192;
-
-/// The registers for addresses and loop state, and for the addresses of an operand that passes through registers. They
-/// are estimates: a kernel that needs more spills, and is slower but right.
-const OTHER_REGISTERS: usize = 40;
-const LOADER_REGISTERS: usize = 4;
 
 /// The free choices. A tiling follows from them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,6 +53,8 @@ pub(crate) struct Knobs {
     pub tma: bool,
     /// Whether 16-bit operands with misaligned rows are realigned, if they can be.
     pub realigns: bool,
+    /// Whether long axes are cut into equal pieces, and not at round numbers.
+    pub even: bool,
 }
 
 /// A stretch of a box that is contiguous in device memory.
@@ -113,6 +100,9 @@ pub(super) struct Tiling {
     pub fetches_late: bool,
     /// The blocks that should fit on a multiprocessor.
     pub blocks: usize,
+    /// If a further warpgroup starts TMA's copies, the registers that each of its threads keeps, and that each of the others
+    /// then has.
+    pub producer: Option<[usize; 2]>,
 }
 
 impl Tiling {
@@ -138,6 +128,7 @@ impl Tiling {
             staged: knobs.staged,
             stages: knobs.stages.into(),
             blocks: 1,
+            producer: None,
             defers: knobs.defers && knobs.staged,
             fetches_late: math.is_warpgroup() || problem.size(Role::Summed) > SMALL_EXTENT,
             math,
@@ -182,13 +173,10 @@ impl Tiling {
             }
         }
         let shared = tiling.operand_bytes() + tiling.staging_bytes(problem) + tiling.barrier_bytes();
-        let registers = tiling.registers(problem);
-        if shared > hardware.shared_bytes || registers > THREAD_REGISTERS {
-            return None;
-        }
         let by_memory = (hardware.shared_bytes + RESERVED_BYTES) / (shared + RESERVED_BYTES);
-        let by_registers = MULTIPROCESSOR_REGISTERS / (tiling.threads() * registers.next_multiple_of(REGISTER_GRANULE));
-        tiling.blocks = by_memory.min(by_registers).min(MULTIPROCESSOR_THREADS / tiling.threads());
+        tiling.blocks =
+            by_memory.min(tiling.blocks_by_registers(problem)).min(MULTIPROCESSOR_THREADS / tiling.threads());
+        tiling.producer = tiling.producer_registers(problem);
         (tiling.blocks > 0).then_some(tiling)
     }
 
@@ -209,8 +197,7 @@ impl Tiling {
             let all = batches.flat_map(|g| divisors(count / g).map(move |m| [g, m, count / g / m]));
             all.map(shares).min_by_key(|&(warps, [g, m, n])| (g * (m * n + 2 * m + n), warps[G]))
         };
-        let most = if problem.promotes() { MOST_PROMOTED_ACCUMULATORS } else { MOST_ACCUMULATORS };
-        best.filter(|&(_, each)| sum_registers(problem, math, each) <= most)
+        best.filter(|&(_, each)| registers::hold_sums(problem, math, each))
     }
 
     /// The axes of the result's runs, if those are long enough to be realigned.
@@ -342,7 +329,7 @@ impl Tiling {
 
     /// How many steps the copies run ahead of the products.
     pub fn prefetch(&self) -> usize {
-        self.stages - 1 - self.steps_in_flight()
+        self.stages - usize::from(self.producer.is_none()) - self.steps_in_flight()
     }
 
     /// The bytes of shared memory for all the stages of one operand.
@@ -370,29 +357,4 @@ impl Tiling {
         let bytes = self.elements(C) * problem.tensors[C].dtype.size();
         if self.staged { (bytes + bytes / 8 + 128).next_multiple_of(16) } else { 0 }
     }
-
-    /// An estimate of the registers that a thread needs.
-    fn registers(&self, problem: &Problem) -> usize {
-        let parts = 1 + usize::from(problem.compute.is_complex());
-        let factors = match self.math {
-            Math::Warpgroup | Math::Bf16x3 => 0,
-            Math::Half | Math::Bytes => 4 * self.each[M] + 2 * self.each[N],
-            Math::Tf32 => parts * (8 + 2 * self.each[N]),
-            Math::Double => parts * (16 + 4 * self.each[N]),
-        };
-        let held =
-            [A, B].into_iter().filter(|&tensor| self.operands[tensor].via_registers && !self.operands[tensor].resident);
-        let held: usize =
-            held.map(|t| self.elements(t) / self.operands[t].vector.min(2) / self.threads() + LOADER_REGISTERS).sum();
-        sum_registers(problem, self.math, self.each) + factors + held + OTHER_REGISTERS
-    }
-}
-
-fn sum_registers(problem: &Problem, math: Math, each: [usize; 3]) -> usize {
-    if problem.promotes() && math == Math::Warpgroup {
-        // One set of rows at a time has the sums of a step.
-        return 4 * (each[M] + 1) * each[N];
-    }
-    (4 * each.iter().product::<usize>())
-        << (u8::from(math == Math::Double || problem.promotes()) + u8::from(problem.compute.is_complex()))
 }

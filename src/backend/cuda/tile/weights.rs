@@ -16,7 +16,7 @@ use crate::backend::profile::terms::Terms;
 /// The weights of a card that has no profile of its own. They count cycles, so the card's reported clock, bandwidth and
 /// rates turn them into its times.
 pub(crate) static BUILT_IN: LazyLock<Weights> = LazyLock::new(|| {
-    let profile = Profile::parse(include_str!("../../../../profiles/h100.json"));
+    let profile = Profile::parse(include_str!("../../../../profiles/built-in.json"));
     profile.and_then(Weights::new).expect("the tests read the built-in profile")
 });
 
@@ -43,24 +43,27 @@ pub(crate) struct Weights {
     terms: Terms<Resource, Feature>,
     /// The share of a wave that the last blocks add to the time.
     tail: f64,
+    /// How much of the room that the last wave leaves empty is lost. The blocks that remain use the rest.
+    slack: f64,
     /// The time of a launch.
     start_seconds: f64,
 }
 
 impl Weights {
     pub fn new(mut profile: Profile) -> Result<Weights, String> {
-        let (mut terms, mut tail, mut start_seconds) = (Terms::default(), 0.0, 0.0);
+        let (mut terms, [mut tail, mut slack, mut start_seconds]) = (Terms::default(), [0.0; 3]);
         let (corrections, mut patch) = (Corrections::of(&mut profile), patch::Weights::default());
         for (name, &weight) in profile.weights.iter().filter(|(name, _)| !name.starts_with(correction::PREFIX)) {
             let unknown = || format!("`{name}` is no weight");
             match (name.as_str(), name.strip_prefix(patch::PREFIX)) {
                 ("tail", _) => tail = weight,
+                ("slack", _) => slack = weight,
                 ("start_seconds", _) => start_seconds = weight,
                 (_, Some(rest)) => patch.add(rest, weight).ok_or_else(unknown)?,
                 _ => terms.add(name, weight).ok_or_else(unknown)?,
             }
         }
-        Ok(Weights { profile, corrections, patch, terms, tail, start_seconds })
+        Ok(Weights { profile, corrections, patch, terms, tail, slack, start_seconds })
     }
 
     /// These weights, with each of `names` times its factor.
@@ -80,7 +83,8 @@ impl Weights {
         // A block does one thing after another, and only other blocks fill the gaps.
         let serial = (block + warp / features.warps) / features.blocks;
         let busy = overlapped(&[tensor_cores, shared_memory, cache, memory, latency, serial]);
-        busy * (1.0 + self.tail / features.waves) / clock + self.start_seconds
+        let lost = self.tail + self.slack * (features.waves.ceil() - features.waves);
+        busy * (1.0 + lost / features.waves) / clock + self.start_seconds
     }
 }
 

@@ -11,7 +11,7 @@ struct Epilogue {
         drained = item == scheduler::first_item() ? BATCHES : 0;
         quota = (BATCHES - 1) / (steps.end - steps.next) + 1;
         // Staged results pass from thread to thread, so the warps must meet once between two tiles.
-        if (!Mainloop::SYNCS_EACH_STEP) __syncthreads();
+        if (!Mainloop::SYNCS_EACH_STEP) meet();
     }
 
     METHOD void overlap(const Arguments& p, unsigned item) {
@@ -25,7 +25,7 @@ struct Epilogue {
         unsigned row = first_row(), column = first_column();
         if (HAS_INPUTS) row = opaque(row), column = opaque(column);
         apply_function(p.epilogue, tile, row, column, sums);
-        if (DEFERS) __syncthreads();
+        if (DEFERS) meet();
         FOR(g, EACH_G) FOR(m, EACH_M) FOR(half, 2) {
             unsigned matrix = warp_g() + g * WARPS_G, down = m * WARPS_M * 16 + half * 8;
             int line = opaque(START + staged_g(matrix) + staged_m(row, down));
@@ -43,7 +43,7 @@ struct Epilogue {
             }
         }
         bool is_last = item + scheduler::item_stride() >= p.scheduler.items;
-        if (!DEFERS || is_last) __syncthreads(), drain(p.epilogue, tile, 0, BATCHES);
+        if (!DEFERS || is_last) meet(), drain(p.epilogue, tile, 0, BATCHES);
     }
 };
 

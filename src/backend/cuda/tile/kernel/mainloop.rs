@@ -10,7 +10,12 @@ impl Writer<'_> {
         self.flags([("PADDED_DEPTH", tiling.padded(K) > tiling.sizes[K])]);
         self.text += include_str!("mainloop.cuh");
         if tiling.uses_tma() {
-            self.constants([("BARRIERS", storage.mainloop)]);
+            let [own, others] = tiling.producer.unwrap_or_default();
+            self.constants([
+                ("BARRIERS", storage.mainloop),
+                ("PRODUCER_REGISTERS", own),
+                ("CONSUMER_REGISTERS", others),
+            ]);
             self.text += concat!(include_str!("mbarrier.cuh"), include_str!("mainloop_tma.cuh"));
         } else {
             self.flags([("FETCHES_LATE", tiling.fetches_late), ("ASYNC_PROXY", tiling.math.is_warpgroup())]);

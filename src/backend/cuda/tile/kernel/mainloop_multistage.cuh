@@ -27,6 +27,9 @@ struct Mainloop {
         for (int step = 0; step < PREFETCH; step++) fetch_next(p);
     }
 
+    // Every thread both copies and multiplies.
+    template <class Action> METHOD void divide(const Arguments&, Action consume) { consume(); }
+
     // Loads the scales of a quantised operand, one step before they are used.
     METHOD void fetch_scales(const Arguments& p, Corner corner, unsigned step) {
         if (!A::HAS_SCALES && !B::HAS_SCALES) return;
@@ -39,6 +42,7 @@ struct Mainloop {
     METHOD void sum(const Arguments& p, const Corner& tile, scheduler::Steps steps, Accumulators& sums,
                     Action meanwhile) {
         fetch_scales(p, tile, steps.next);
+        int rows = own_rows();
 #pragma unroll 1
         do {
             int stage_a = stage_of<A>(reading.stage, steps.next), stage_b = stage_of<B>(reading.stage, steps.next);
@@ -56,7 +60,7 @@ struct Mainloop {
             if (ASYNC_PROXY) fence_async_proxy();
             __syncthreads();
             if (!FETCHES_LATE) fetch_next(p);
-            multiply(sums, stage_a, stage_b, [&] {
+            multiply(sums, stage_a + rows, stage_b, [&] {
                 if (FETCHES_LATE) fetch_next(p);
                 meanwhile();
             });

@@ -17,6 +17,8 @@ impl Writer<'_> {
             self.text += include_str!("wgmma_tile.cuh");
         } else {
             self.text += &warp_atom(&self.spec.atom, tiling.math);
+            // A warp's own loads find its rows.
+            emit!(self, "DEVICE int own_rows() {{ return 0; }}");
         }
         self.text += match tiling.math {
             Math::Half | Math::Bytes => include_str!("mma_ldmatrix.cuh"),

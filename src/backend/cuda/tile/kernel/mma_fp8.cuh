@@ -6,7 +6,7 @@
 template <class Action> DEVICE void multiply(Accumulators& sums, int a, int b, Action meanwhile) {
     FOR(m, EACH_M) {
         Real step[EACH_N][4];
-        int row = (m * WARPS_M + warp_m() / 4 * 4) * 16;
+        int row = m * WARPS_M * 16;
         begin_products();
         atom<0>(step, descriptor<A>(a, row, 0), descriptor<B>(b, 0, 0));
         FOR(k, DEPTH / 16 - 1) atom<1>(step, descriptor<A>(a, row, k * 16 + 16), descriptor<B>(b, 0, k * 16 + 16));

@@ -20,6 +20,7 @@ use super::atom::Atom;
 use super::bf16x3::Gate;
 use super::jump::JumpSpec;
 use super::problem::{A, B, C, Order, Problem};
+use super::registers::WARPGROUP;
 use super::thread_map::ThreadMap;
 use super::tiling::{G, K, M, N, ROLES, Tiling};
 use crate::backend::cuda::operation::Argument;
@@ -158,7 +159,7 @@ impl Spec {
 
     /// The threads of a block.
     pub fn threads(&self) -> usize {
-        self.tiling.threads()
+        self.tiling.threads() + self.tiling.producer.map_or(0, |_| WARPGROUP)
     }
 
     pub fn shared_bytes(&self) -> usize {
@@ -239,6 +240,7 @@ impl Writer<'_> {
         self.constants([("WARPS_G", G), ("WARPS_M", M), ("WARPS_N", N)].map(|(name, role)| (name, tiling.warps[role])));
         self.constants([("EACH_G", G), ("EACH_M", M), ("EACH_N", N)].map(|(name, role)| (name, tiling.each[role])));
         self.constants([("DEPTH", tiling.padded(K)), ("JUMPS", spec.jumps.len())]);
+        self.flags([("HAS_PRODUCER", tiling.producer.is_some())]);
         self.text += include_str!("tile.cuh");
     }
 
@@ -248,7 +250,7 @@ impl Writer<'_> {
             true => (", const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b", "{&a, &b}"),
             false => ("", ""),
         };
-        emit!(self, "extern \"C\" __global__ void __launch_bounds__(THREADS, {})", tiling.blocks);
+        emit!(self, "extern \"C\" __global__ void __launch_bounds__({}, {})", self.spec.threads(), tiling.blocks);
         emit!(
             self,
             "{ENTRY}(const Arguments p{maps}) {{\n    Mainloop mainloop{addresses};\n    run(p, mainloop);\n}}"

@@ -9,6 +9,12 @@ DEVICE unsigned warp_m() { return threadIdx.x / 32 % WARPS_M; }
 DEVICE unsigned warp_n() { return threadIdx.x / 32 / WARPS_M % WARPS_N; }
 DEVICE unsigned warp_g() { return threadIdx.x / 32 / WARPS_M / WARPS_N % WARPS_G; }
 
+// Waits for the THREADS threads that multiply. A producer's come after those, and take no part.
+DEVICE void meet() {
+    if (HAS_PRODUCER) asm volatile("bar.sync 1, %0;" :: "n"(THREADS) : "memory");
+    else __syncthreads();
+}
+
 // The first element of a box.
 struct Corner {
     // Its offset in each tensor: A, B, the result, and then the epilogue's inputs.

@@ -9,7 +9,7 @@ use crate::backend::cuda::operation::Code;
 use crate::backend::cuda::route::{Model, Part, Route};
 use crate::backend::cuda::tests::oracle::check_routes;
 use crate::backend::cuda::tests::{
-    assert_compiles, best, compiler, library_route, random_product, random_tile_route, device, step,
+    assert_compiles, best, compiler, device, library_route, random_product, random_tile_route, step,
 };
 use crate::program::{Access, Arg, Epilogue, Input, Op, Place, Pointwise, Step};
 use crate::types::DType::{self, *};

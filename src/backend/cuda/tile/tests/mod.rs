@@ -10,8 +10,10 @@ use super::kernel::staging;
 use super::problem::{C, Problem};
 use super::tiling::{K, Knobs, M, N};
 use super::*;
-use crate::backend::cuda::route::{Model, Route};
-use crate::backend::cuda::tests::{codes, random_product};
+use crate::backend::cuda::operation::Operation;
+use crate::backend::cuda::route::{Allowance, Model, Route};
+use crate::backend::cuda::tests::{assert_compiles, best_within, codes, compiler, random_product, step};
+use crate::types::DType;
 
 /// Any choice that fits the card, perhaps with a split sum.
 pub(crate) fn random_choice(step: &Step, math: Math, hardware: &Hardware, rng: &mut Rng) -> Choice {
@@ -36,6 +38,7 @@ pub(crate) fn random_choice(step: &Step, math: Math, hardware: &Hardware, rng: &
             defers: rng.bool(),
             tma: rng.u8(..4) > 0,
             realigns: rng.bool(),
+            even: rng.bool(),
         };
         let (schedule, features) = (schedule.clone(), Default::default());
         let choice = Choice { knobs, math, schedule, raster_width: None, features, seconds: 0.0 };
@@ -163,4 +166,46 @@ fn factors_load_without_bank_conflicts() {
             assert_eq!(staging::cycles(&offsets, width), (offsets.len() * width).div_ceil(128), "{spec:?}");
         }
     }
+}
+
+#[test]
+fn the_widest_tiles_compile_with_a_producer_or_get_none() {
+    let Some(compiler) = compiler() else { return };
+    let (hardware, mut found) = (Hardware::example(90), Vec::new());
+    for (warps, columns) in [(8, 256), (12, 192), (12, 240)] {
+        let step = step("ik,jk->ij", &[('i', 1024), ('j', 2 * columns), ('k', 512)], DType::BF16);
+        let (limits, any) = (
+            [1, 16 * warps, columns, 64].map(|limit| limit as u16),
+            random_choice(&step, Math::Half, &hardware, &mut Rng::with_seed(1)),
+        );
+        let shape =
+            Knobs { swapped: false, limits, warps: warps as u8, even: true, stages: 3, staged: false, ..any.knobs };
+        let choice = Choice {
+            knobs: Knobs { warpgroup: true, tma: true, ..shape },
+            schedule: any.schedule.clone().split(1, 1),
+            ..any
+        };
+        let code = launch(&step, &choice, None, &hardware).unwrap().code;
+        assert_compiles(&compiler, &code, 90);
+        found.push(code.threads() - 32 * warps);
+    }
+    assert_eq!(found, [128, 128, 0]);
+}
+
+#[test]
+fn a_long_product_cuts_its_axes_evenly_and_gives_long_sums_a_block_each() {
+    let model = Model::new(Hardware::example(90));
+    let launch = |terms| {
+        let route = best_within(
+            &model,
+            step("ki,kj->ij", &[('i', 100_001), ('j', 153), ('k', terms)], DType::F64),
+            Allowance { workspace: 0, library: false },
+        );
+        let Some(Operation::Kernel(launch)) = model.operations(&route).unwrap().pop() else { panic!("{route:?}") };
+        launch
+    };
+    let (long, short) = (launch(2000), launch(40));
+    let Code::Tile(spec) = &long.code else { panic!("{long:?}") };
+    assert!(153usize.next_multiple_of(spec.tiling.tile[1]) <= 168, "{spec:?}");
+    assert_eq!([long.fewest_blocks, short.fewest_blocks], [Some(long.blocks), Some(0)]);
 }
