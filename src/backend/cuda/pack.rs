@@ -31,6 +31,11 @@ impl Packed {
     }
 }
 
+/// Every choice of the tensors to copy, starting with none.
+pub(crate) fn all_copies() -> impl Iterator<Item = [bool; 3]> + Clone {
+    (0..8).map(|mask| [1, 2, 4].map(|bit| mask & bit != 0))
+}
+
 fn access(step: &Step, tensor: usize) -> &Access {
     if tensor == RESULT { &step.output } else { &step.inputs[tensor].access }
 }

@@ -3,6 +3,7 @@
 //! To the portable quotes it adds tensor cores and cuBLASLt, each after the copies that suit it. The constants make the
 //! prices follow the tile model's for the winners of a full search, over random contractions.
 
+mod flaws;
 mod narrow;
 
 use smallvec::SmallVec;
@@ -16,15 +17,16 @@ use super::{realign, sweep};
 use crate::backend::gpu::quote::{CACHE_GAIN, Tiles};
 use crate::backend::gpu::schedule::{bytes, is_minor, leaders};
 use crate::backend::gpu::{self, Limits, Schedule, parts};
-use crate::program::{ALIGNMENT, Access, Estimate, Group, Role, Step};
+use crate::program::{Estimate, Group, Step};
 use crate::types::DType;
+use flaws::{Flaw, flaws};
 
 /// cuBLASLt takes a quarter of a second to start, and cannot follow a schedule. It is asked only for products that keep
 /// the tensor cores busy for at least this long.
 const LIBRARY_SECONDS: f64 = 100e-6;
 /// It must also promise to be this many times as fast as any other way. A lesser gain is within the error of the prices,
 /// and would take thousands of calls to repay the start.
-const LIBRARY_GAIN: f64 = 1.05;
+pub(super) const LIBRARY_GAIN: f64 = 1.05;
 
 /// On an H200 a bf16 product of side 4096 takes 186 µs, in which TMA brings 1.6 GB through the cache.
 const TMA_CACHE_GAIN: f64 = 2.0;
@@ -146,7 +148,8 @@ pub(super) fn quotes(group: &Group, library: bool, hardware: &Hardware, limits: 
     quotes
 }
 
-/// The best quote of the tile kernel after these copies, whether or not their tensors have flaws.
+/// The best quote of the tile kernel after these copies, whether or not their tensors have flaws. Its price
+/// leaves the copies out.
 pub(super) fn tiles_after(step: &Step, copies: Copies, hardware: &Hardware, limits: &Limits) -> Option<Quote> {
     let (packed, mut quotes) = (pack::pack(step, copies)?, Quotes::new());
     Pricer { step, hardware, limits }.add_tensor(
@@ -155,9 +158,7 @@ pub(super) fn tiles_after(step: &Step, copies: Copies, hardware: &Hardware, limi
         tile::math(&packed.product, hardware)?,
         &mut quotes,
     );
-    let mut best = quotes.into_iter().min_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds))?;
-    best.estimate.seconds += packed.copying_seconds(limits);
-    Some(best)
+    quotes.into_iter().min_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds))
 }
 
 /// The library's quotes for a matrix product, however they compare with the others.
@@ -165,79 +166,6 @@ pub(super) fn libraries(step: &Step, hardware: &Hardware, limits: &Limits) -> im
     let mut quotes = Quotes::new();
     Pricer { step, hardware, limits }.add(true, &mut quotes);
     quotes.into_iter().filter(|quote| matches!(quote.engine, Engine::Library { .. }))
-}
-
-/// What a tensor's layout costs a tile kernel.
-#[derive(Clone, Copy, PartialEq)]
-enum Flaw {
-    None,
-    /// It is contiguous along the batch, so a tile holds many small matrices.
-    Interleaved,
-    /// Its 16-bit rows do not start on vectors.
-    Misaligned,
-    /// The other input is contiguous along another reduced axis.
-    Crossed,
-    /// Its rows are short, or leave much of the sum's blocks empty.
-    Fragmented,
-    /// It is the result of a sum shorter than one instruction, and its rows start inside sectors. On an H200 tiles stored
-    /// such a result at 1.8 TB/s.
-    Straddling,
-    /// Its bytes are widened in shared memory, which keeps TMA out.
-    Widened,
-}
-
-impl Flaw {
-    /// What the flaw leaves of the arithmetic's rate, and of the speed at which the flawed tensor moves.
-    fn effect(self, is_half: bool) -> [f64; 2] {
-        match (self, is_half) {
-            (Flaw::None, _) => [1.0, 1.0],
-            (Flaw::Interleaved, true) => [0.12, 0.45],
-            (Flaw::Interleaved, false) => [0.5, 0.8],
-            (Flaw::Misaligned, _) => [0.45, 0.8],
-            (Flaw::Crossed, true) => [0.15, 0.45],
-            (Flaw::Crossed, false) => [0.6, 0.8],
-            (Flaw::Fragmented, true) => [0.6, 0.85],
-            (Flaw::Fragmented, false) => [0.85, 0.95],
-            (Flaw::Straddling, _) => [1.0, 0.45],
-            (Flaw::Widened, _) => [0.55, 0.7],
-        }
-    }
-}
-
-/// `padding` is the ratio of the sum's positions to its terms.
-fn flaws(step: &Step, padding: f64) -> [Flaw; 3] {
-    const SECTOR_BYTES: usize = 32;
-    const MUCH_PADDING: f64 = 1.1;
-    let is_padded = padding > MUCH_PADDING && step.extents.len() > step.kept + 1;
-    let crossed = leaders(step)[1].map(|(access, _)| access);
-    [&step.inputs[0].access, &step.inputs[1].access, &step.output].map(|access: &Access| {
-        let Some(axis) = pack::fastest_axis(access) else { return Flaw::None };
-        let others = access.strides.iter().enumerate().filter(|&(other, _)| other != axis);
-        let pitches = others.fold(0, |bits, (_, stride)| bits | stride.unsigned_abs());
-        let is_input = !std::ptr::eq(access, &step.output);
-        if step.role(axis) == Role::Batch {
-            Flaw::Interleaved
-        } else if crossed.is_some_and(|crossed| std::ptr::eq(crossed, access)) {
-            Flaw::Crossed
-        } else if is_input && access.dtype.is_byte() && (access.strides[axis] != 1 || pitches % 4 != 0) {
-            // Bytes that no asynchronous copy can take pass through registers, as those of a crossed input do.
-            Flaw::Crossed
-        } else if is_input && access.dtype.size() == 2 && (access.strides[axis] != 1 || pitches % (ALIGNMENT / 2) != 0)
-        {
-            Flaw::Misaligned
-        } else if is_input && (is_padded || step.extents[axis] * access.dtype.size() < SECTOR_BYTES) {
-            Flaw::Fragmented
-        } else if !is_input
-            && step.terms() < Math::Double.depth()
-            && !(pitches * access.dtype.size()).is_multiple_of(SECTOR_BYTES)
-        {
-            Flaw::Straddling
-        } else if is_input && access.dtype.is_byte() {
-            Flaw::Widened
-        } else {
-            Flaw::None
-        }
-    })
 }
 
 /// The order of a product's terms on tensor cores, in one part.
@@ -271,6 +199,22 @@ pub(super) fn tensor_schedule(step: &Step, math: Math) -> Schedule {
     }
 }
 
+/// The most positions in one part of a sum.
+pub(super) fn longest_sum(product: &Step, math: Math) -> usize {
+    match product.compute {
+        DType::I64 | DType::U64 => narrow::LONGEST_EXACT_SUM,
+        compute if math == Math::Double || compute.is_integer() => usize::MAX,
+        _ => LONGEST_SINGLE_SUM,
+    }
+}
+
+/// A schedule for tiles in at most `parts` parts. Long ones are a multiple of six blocks, so that deeper blocks can follow it too.
+pub(super) fn split(schedule: Schedule, parts: usize) -> Schedule {
+    let granule =
+        schedule.block_length() * if schedule.length() / parts >= 32 * schedule.block_length() { 6 } else { 1 };
+    schedule.split(parts, granule)
+}
+
 struct Pricer<'a> {
     step: &'a Step,
     hardware: &'a Hardware,
@@ -300,12 +244,11 @@ impl Pricer<'_> {
         let flawed = flaws(step, padding).map(|flaw| flaw != Flaw::None);
         // Only a copy can take a function that no tile kernel holds.
         let must_copy = math.is_none();
-        for mask in 0..8 {
-            let copies = [mask & 1 != 0, mask & 2 != 0, mask & 4 != 0];
+        for copies in pack::all_copies() {
             let suits_tiles = must_copy || (0..3).all(|tensor| flawed[tensor] || !copies[tensor]);
             let least: f64 = (0..3).map(|t| if copies[t] { 3.0 * moving[t] + LAUNCH_SECONDS } else { moving[t] }).sum();
             let bound = quotes.iter().filter(|quote| quote.estimate.workspace == 0).map(|quote| quote.estimate.seconds);
-            if !(suits_tiles || library) || (mask > 0 && least >= bound.fold(f64::INFINITY, f64::min)) {
+            if !(suits_tiles || library) || (copies.contains(&true) && least >= bound.fold(f64::INFINITY, f64::min)) {
                 continue;
             }
             let Some(packed) = pack::pack(step, copies) else { continue };
@@ -426,25 +369,18 @@ impl Pricer<'_> {
             resident: if math == Math::Double { 2.0 } else { 1.0 },
             launch_seconds: TILE_LAUNCHES * LAUNCH_SECONDS,
             stage_seconds: STAGE_SECONDS,
-            longest_sum: match product.compute {
-                DType::I64 | DType::U64 => narrow::LONGEST_EXACT_SUM,
-                compute if math == Math::Double || compute.is_integer() => usize::MAX,
-                _ => LONGEST_SINGLE_SUM,
-            },
+            longest_sum: longest_sum(product, math),
         };
         let price = |tiles: Tiles| tiles.price(product, schedule.length(), self.limits);
         // Hopper's oblong tile has about the same area as its square one, and may fill the last wave better.
         let oblong = (is_half && hardware.arch == 90).then(|| price(Tiles { largest: [256, 128], ..tiles }));
         let (seconds, parts) = oblong.into_iter().fold(price(tiles), |x, y| if y.0 < x.0 { y } else { x });
-        // Where a part is a multiple of six blocks, deeper blocks can follow the schedule too.
-        let granule =
-            schedule.block_length() * if schedule.length() / parts >= 32 * schedule.block_length() { 6 } else { 1 };
         // Little hides an epilogue that is more than BLAS has, and its instructions issue at about half their peak.
         let functions = product
             .epilogue
             .as_linear()
             .map_or_else(|| gpu::sweep::instructions(&product.epilogue.expression), |_| 0.0);
         let finishing = 2.0 * functions * product.outputs() as f64 / (hardware.single_rate() * hardware.cycles());
-        (seconds + finishing, schedule.split(parts, granule))
+        (seconds + finishing, split(schedule, parts))
     }
 }

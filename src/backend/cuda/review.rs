@@ -1,20 +1,19 @@
 //! A second look at the quotes for a large product whose layouts are awkward.
 //!
-//! Rough prices miss by a factor of two and more there, and a wrong choice costs far more than a search. So the best
-//! quote is priced again by its kernel's own model, and meets the patch kernel and tiles after copies. That takes a few
-//! milliseconds, and is only done for the groups that a plan keeps.
-
-use std::mem::replace;
+//! Rough prices miss by a factor of two and more there, and a wrong choice costs far more than a search. So the tile
+//! kernel, the patch kernel and the portable ones are priced by their own models, after every set of copies that could
+//! win. That takes a few milliseconds on several threads, and is only done for the groups that a plan keeps.
 
 use super::hardware::LAUNCH_SECONDS;
 use super::pack;
-use super::quote::{self, BF16X3_FAMILY, Copies, Engine, MINOR_SHARE, PATCH_FAMILY, Quote, Quotes, TENSOR_FAMILY};
+use super::quote::{self, Copies, Engine, LIBRARY_GAIN, MINOR_SHARE, PATCH_FAMILY, Quote, Quotes};
 use super::route::{Model, Route};
 use super::tile::Math;
 use super::{gemm, tile};
-use crate::backend::gpu::Schedule;
 use crate::backend::gpu::schedule::{bytes, is_minor, leaders};
 use crate::backend::gpu::timing::LINE;
+use crate::backend::gpu::{self, Schedule, parts};
+use crate::parallel::{default_threads, in_parallel};
 use crate::program::{ALIGNMENT, Access, Estimate, Group, Role, Step};
 
 /// A step is reviewed if its bytes alone take this long.
@@ -25,23 +24,22 @@ const MANY_AXES: usize = 6;
 /// A tensor's layout matters if it has this share of the step's bytes.
 const MAJOR_SHARE: f64 = 0.1;
 
-// The next three were set from timings of 300 random products on an H200.
+/// A step of wide elements that only transposes is reviewed if its bytes or its arithmetic take this long.
+const LEAST_TRANSPOSING_SECONDS: f64 = 100e-6;
 
-/// The time that a family really takes on awkward layouts: a factor on its model's, and a share of that above the
-/// limit.
-fn realism(family: &str, is_half: bool) -> [f64; 2] {
-    match family {
-        "reduce" => [0.88, 0.2],
-        TENSOR_FAMILY | BF16X3_FAMILY if !is_half => [0.97, 0.15],
-        _ => [1.05, 0.4],
-    }
+// The factors below were set from timings of 330 products on an H200.
+
+/// The time that a portable family really takes on awkward layouts, over its model's.
+fn realism(family: &str) -> f64 {
+    if family == "reduce" { 0.9 } else { 1.05 }
 }
 
-/// A copy between awkward layouts takes this many times its rough price.
-const COPY_FACTOR: f64 = 1.12;
-/// Tiles after more copies, and the library, must promise to be this many times as fast. The first quote's routes may
-/// make small copies too.
-const LEAST_GAIN: f64 = 1.1;
+/// A portable quote is searched if its rough price is at most this many times the best.
+const MOST_ROUGH_EXCESS: f64 = 2.0;
+
+/// The best tiling tries splits of its sum with these multiples of its parts, if that has so many positions or is split.
+const OTHER_PARTS: [f64; 4] = [0.5, 0.7, 1.4, 2.0];
+const LEAST_SPLIT_LENGTH: usize = 1024;
 
 /// No kernel comes closer than this to the time of its bytes on an awkward layout.
 const LEAST_EXCESS: f64 = 1.15;
@@ -65,10 +63,10 @@ fn is_misaligned(access: &Access) -> bool {
     size <= 2 && strides.any(|stride| stride > 1 && !(size * stride).is_multiple_of(ALIGNMENT))
 }
 
-/// Whether a narrow input and the result are contiguous along different kept axes of that input.
+/// Whether an input and the result are contiguous along different kept axes of that input.
 fn transposes(step: &Step, input: &Access) -> bool {
     let axes = pack::fastest_axis(input).zip(pack::fastest_axis(&step.output));
-    input.dtype.size() <= 2 && axes.is_some_and(|(own, other)| own != other && step.role(own) == step.role(other))
+    axes.is_some_and(|(own, other)| own != other && step.role(own) == step.role(other))
 }
 
 /// Whether an input has bytes that the 8-bit instructions cannot take as they lie. A tile kernel widens those in shared
@@ -78,6 +76,14 @@ fn is_widened(step: &Step, input: &Access) -> bool {
     input.dtype.is_byte() && !(is_summed && tile::bytes::has_pairs(step))
 }
 
+/// A quote that is yet to be made.
+#[derive(Clone, Copy)]
+enum Candidate<'a> {
+    Given(&'a Quote),
+    Tiles(Copies),
+    Patches(Copies),
+}
+
 impl Model {
     fn moving_seconds(&self, step: &Step) -> [f64; 3] {
         tensors(step).map(|access| bytes(step, access) as f64 / self.hardware.bandwidth)
@@ -85,6 +91,10 @@ impl Model {
 
     fn arithmetic_seconds(&self, step: &Step) -> f64 {
         step.flops() / gemm::peak(step.inputs[0].access.dtype, false, &self.hardware)
+    }
+
+    fn limit_seconds(&self, step: &Step) -> f64 {
+        self.arithmetic_seconds(step).max(step.bytes() / self.hardware.bandwidth)
     }
 
     /// Whether `step` is a large product that the patch kernel can run, and one of its large tensors is as `is_so`
@@ -108,18 +118,12 @@ impl Model {
             step.extents.len() >= MANY_AXES
                 || is_widened(step, access)
                 || has_short_rows(step, access)
-                || transposes(step, access)
+                || (transposes(step, access)
+                    && (access.dtype.size() <= 2 || self.limit_seconds(step) >= LEAST_TRANSPOSING_SECONDS))
                 || (has_many_sums && (is_half || leaders(step)[1].is_some_and(|(rival, _)| !is_minor(step, rival))))
                 || (is_misaligned(access) && step.terms() <= Math::Double.depth())
         };
         (!is_round && self.has_major(step, is_awkward)).then_some(step)
-    }
-
-    /// What a time that another family's model gives for `step` will really be.
-    fn sobered(&self, step: &Step, &Estimate { family, seconds, .. }: &Estimate) -> f64 {
-        let [factor, share] = realism(family, step.output.dtype.size() == 2);
-        let limit = self.arithmetic_seconds(step).max(self.moving_seconds(step).iter().sum());
-        factor * seconds + share * (seconds - limit).max(0.0)
     }
 
     /// A route on the patch kernel that gives the bits of the route `tiles` and beats it, if the step has misaligned
@@ -129,96 +133,117 @@ impl Model {
             .filter(|step| self.has_major(step, is_misaligned) && self.doubtful(group).is_none())?;
         let routes = masks.iter().filter_map(|&copies| self.patches(step, copies, schedule, 1)?.pop());
         let best = routes.min_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds));
-        best.filter(|route| route.estimate.seconds < self.sobered(step, &tiles.estimate))
-    }
-
-    /// The time of a quote by its kernel's own model, with or without its optional copies. The library has none.
-    fn searched_seconds(&self, step: &Step, quote: &Quote) -> Option<f64> {
-        let (mut bare, none) = (quote.clone(), [false; 3]);
-        let mut masks = match &mut bare.engine {
-            Engine::Portable(_) => vec![none],
-            Engine::Tensor { copies, optional, .. } => vec![replace(copies, none), replace(optional, none)],
-            _ => return None,
-        };
-        masks.dedup();
-        let math = if let Engine::Tensor { math, .. } = quote.engine { math } else { Math::Half };
-        let seconds = |copies: Copies| {
-            let packed = pack::pack_for(step, copies, math)?;
-            let product = if copies == none { step } else { &packed.product };
-            let estimate = self.own_routes(&Group::single(product.clone()), &bare, 1).first()?.estimate;
-            Some(self.sobered(step, &estimate) + COPY_FACTOR * packed.copying_seconds(&self.limits))
-        };
-        masks.into_iter().filter_map(seconds).min_by(f64::total_cmp)
+        best.filter(|route| route.estimate.seconds < tiles.estimate.seconds)
     }
 
     /// The patch kernel's quote after these copies.
     fn patch_quote(&self, step: &Step, copies: Copies) -> Option<Quote> {
         let packed = pack::pack(step, copies)?;
         let (seconds, math, schedule) = tile::patch::quote(&packed.product, &self.hardware)?;
-        let (.., workspace) = pack::split(&packed.product, schedule.parts(), packed.bytes)?;
-        let estimate = Estimate {
-            family: PATCH_FAMILY,
-            seconds: seconds + COPY_FACTOR * packed.copying_seconds(&self.limits),
-            workspace,
+        let (_, total, workspace) = pack::split(&packed.product, schedule.parts(), packed.bytes)?;
+        let own = Estimate { family: PATCH_FAMILY, seconds, workspace };
+        Some(Quote {
+            estimate: self.around(&packed, own, [], total)?.estimate,
+            engine: Engine::Patch { copies, math, schedule },
+        })
+    }
+
+    /// A candidate at the price that its kernel's own model gives. The library has no such model.
+    fn searched(&self, step: &Step, candidate: Candidate<'_>) -> Option<Quote> {
+        let mut quote = match candidate {
+            Candidate::Given(quote) => quote.clone(),
+            Candidate::Tiles(copies) => quote::tiles_after(step, copies, &self.hardware, &self.limits)?,
+            Candidate::Patches(copies) => return self.patch_quote(step, copies),
         };
-        Some(Quote { estimate, engine: Engine::Patch { copies, math, schedule } })
+        let group = Group::single(step.clone());
+        quote.estimate.seconds = match &quote.engine {
+            Engine::Portable(schedule) => {
+                let best = gpu::candidates(&group, schedule, &self.limits, 1).first()?.estimate();
+                realism(best.family) * best.seconds
+            }
+            Engine::Tensor { .. } => self.own_routes(&group, &quote, 1).first()?.estimate.seconds,
+            _ => return None,
+        };
+        Some(quote)
+    }
+
+    fn all_searched(&self, step: &Step, candidates: &[Candidate<'_>]) -> Vec<Option<Quote>> {
+        in_parallel(default_threads(), candidates.len(), |at| self.searched(step, candidates[at]))
+    }
+
+    /// A time that the candidate cannot beat.
+    fn bound(&self, step: &Step, candidate: Candidate<'_>) -> f64 {
+        let (moving, busy) = (self.moving_seconds(step), self.arithmetic_seconds(step));
+        let (copies, busy) = match candidate {
+            Candidate::Given(_) => return 0.0,
+            Candidate::Patches(copies) if step.output.dtype.size() == 2 => (copies, busy / GATHERED_SHARE),
+            Candidate::Tiles(copies) | Candidate::Patches(copies) => (copies, busy),
+        };
+        let copying = (0..3).filter(|&t| copies[t]).map(|t| 2.0 * moving[t] + LAUNCH_SECONDS).sum::<f64>();
+        LEAST_EXCESS * (busy.max(moving.iter().sum()) + copying)
     }
 
     /// `rough` at corrected prices, and the quotes that may beat the `first` of them. `None` if that is the library's.
     pub fn review(&self, step: &Step, first: &Quote, mut rough: Quotes, library: bool) -> Option<Quotes> {
-        let (mut best, price) = (self.searched_seconds(step, first)?, first.estimate.seconds);
+        if matches!(first.engine, Engine::Library { .. }) {
+            return None;
+        }
+        let (moving, price) = (self.moving_seconds(step), first.estimate.seconds);
+        let is_large = |tensor: usize| moving[tensor] > MINOR_SHARE * moving.iter().sum::<f64>();
+        let large_copies = |copies: &Copies| (0..3).filter(|&tensor| copies[tensor] && is_large(tensor)).count();
+        // The patch kernel is for layouts as they are, and gets at most one large copy.
+        let kernels = |large: fn(usize) -> bool| {
+            let masks = pack::all_copies().filter(move |copies| large(large_copies(copies)));
+            let patches = masks.clone().filter(|copies| large_copies(copies) <= 1);
+            patches.map(Candidate::Patches).chain(masks.map(Candidate::Tiles))
+        };
+        let is_close = |quote: &&Quote| {
+            let seconds = quote.estimate.seconds;
+            matches!(quote.engine, Engine::Portable(_)) && price < seconds && seconds <= MOST_ROUGH_EXCESS * price
+        };
+        let given = [first].into_iter().chain(rough.iter().filter(is_close)).map(Candidate::Given);
+        let found = self.all_searched(step, &Vec::from_iter(given.chain(kernels(|large| large == 0))));
+        let own = found[0].as_ref()?.estimate.seconds;
+        let mut found: Vec<Quote> = found.into_iter().skip(1).flatten().collect();
+        let least = |found: &[Quote]| found.iter().map(|quote| quote.estimate.seconds).fold(own, f64::min);
+
+        let hopeful = kernels(|large| large > 0).filter(|&candidate| self.bound(step, candidate) < least(&found));
+        found.extend(self.all_searched(step, &Vec::from_iter(hopeful)).into_iter().flatten());
+
+        let tiles = found.iter().filter(|quote| matches!(quote.engine, Engine::Tensor { .. }));
+        let best = tiles.min_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds));
+        let splits = best.map(|quote| other_splits(step, quote)).unwrap_or_default();
+        let splits = Vec::from_iter(splits.iter().map(Candidate::Given));
+        found.extend(self.all_searched(step, &splits).into_iter().flatten());
+
         // A quote that a profile ranks after the first stays there.
         let excess = |seconds: f64| (seconds / price).max(price / seconds);
-        rough.iter_mut().for_each(|quote| quote.estimate.seconds = best * excess(quote.estimate.seconds));
-
-        let moving = self.moving_seconds(step);
-        let minor = [0, 1, 2].map(|t| t < 2 && moving[t] <= MINOR_SHARE * moving.iter().sum::<f64>());
-        let least = |copies: Copies, busy: f64| {
-            let copying = (0..3).filter(|&t| copies[t]).map(|t| 2.0 * moving[t] + LAUNCH_SECONDS).sum::<f64>();
-            LEAST_EXCESS * (busy.max(moving.iter().sum()) + copying)
-        };
-        let mut offer = |quote: Option<Quote>, best: &mut f64| {
-            let Some(quote) = quote else { return f64::INFINITY };
-            let seconds = quote.estimate.seconds;
-            *best = best.min(seconds);
-            rough.push(quote);
-            seconds
-        };
-
-        // The patch kernel takes the tensors as they are, or with a minor input copied, or with one large tensor too.
-        let busy = self.arithmetic_seconds(step);
-        let gathered = if step.output.dtype.size() == 2 { busy / GATHERED_SHARE } else { busy };
-        let mut patch = |copies: Copies, best: &mut f64| {
-            offer((least(copies, gathered) < *best).then(|| self.patch_quote(step, copies)).flatten(), best)
-        };
-        let plain = patch([false; 3], &mut best);
-        let copies_minor = minor.contains(&true) && patch(minor, &mut best) < plain;
-        for tensor in (0..3).filter(|&t| moving[t] > MINOR_SHARE * moving.iter().sum::<f64>()) {
-            patch([0, 1, 2].map(|t| t == tensor || (copies_minor && minor[t])), &mut best);
+        rough.iter_mut().for_each(|quote| quote.estimate.seconds = own * excess(quote.estimate.seconds));
+        if library && step.as_product().is_some_and(|product| product.is_matrix()) {
+            let libraries = quote::libraries(step, &self.hardware, &self.limits);
+            rough.extend(libraries.filter(|quote| LIBRARY_GAIN * quote.estimate.seconds < least(&found)));
         }
-        if !step.as_product().is_some_and(|product| product.is_matrix()) {
-            return Some(rough);
-        }
-
-        // Tiles take copies of the awkward inputs, or of an awkward result, or of both.
-        let [a, b, result] = tensors(step).map(|access| has_short_rows(step, access) || is_misaligned(access));
-        let [a, b] = [a || minor[0], b || minor[1]];
-        let result = result || step.inputs.iter().any(|input| transposes(step, &input.access));
-        let mut masks = vec![[a, b, false], [a, b, result], [minor[0], minor[1], result]];
-        masks.dedup();
-        for copies in masks.into_iter().filter(|copies| copies.contains(&true)) {
-            let is_hopeful = |quote: &Quote| LEAST_EXCESS * quote.estimate.seconds < best && least(copies, busy) < best;
-            let tiles = quote::tiles_after(step, copies, &self.hardware, &self.limits).filter(is_hopeful);
-            let searched = tiles.and_then(|quote| {
-                Some(Quote {
-                    estimate: Estimate { seconds: LEAST_GAIN * self.searched_seconds(step, &quote)?, ..quote.estimate },
-                    ..quote
-                })
-            });
-            offer(searched, &mut best);
-        }
-        let libraries = quote::libraries(step, &self.hardware, &self.limits).filter(|_| library);
-        rough.extend(libraries.filter(|quote| LEAST_GAIN * quote.estimate.seconds < best));
+        rough.extend(found);
         Some(rough)
     }
+}
+
+/// A quote of the tile kernel with other numbers of parts. The rough price chose those without knowing the tiling.
+fn other_splits(step: &Step, quote: &Quote) -> Vec<Quote> {
+    let Engine::Tensor { copies, math, schedule, .. } = &quote.engine else { return Vec::new() };
+    let is_long = schedule.parts() > 1 || schedule.length() >= LEAST_SPLIT_LENGTH;
+    let Some(packed) = pack::pack(step, *copies).filter(|_| is_long) else { return Vec::new() };
+    let longest = quote::longest_sum(&packed.product, *math);
+    let parts = OTHER_PARTS.map(|factor| ((factor * schedule.parts() as f64).round() as usize).max(1));
+    let mut splits = Vec::from(parts.map(|parts| quote::split(schedule.clone(), parts)));
+    splits.dedup();
+    splits.retain(|other| other.parts() != schedule.parts() && other.chunk <= longest.max(schedule.chunk));
+    let own = parts::bytes(&packed.product, schedule.parts()).next_multiple_of(256);
+    let with = |schedule: Schedule| {
+        let bytes = parts::bytes(&packed.product, schedule.parts()).checked_next_multiple_of(256)?;
+        let workspace = (quote.estimate.workspace - own).checked_add(bytes)?;
+        let engine = Engine::Tensor { copies: *copies, optional: *copies, math: *math, schedule };
+        Some(Quote { estimate: Estimate { workspace, ..quote.estimate }, engine })
+    };
+    splits.into_iter().filter_map(with).collect()
 }

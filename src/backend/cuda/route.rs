@@ -52,6 +52,11 @@ const LEAST_PATCHED_SECONDS: f64 = 4e-6;
 /// On an H200 portable kernels lost this many times as much to a plain copy as their models said.
 const PORTABLE_COPY_HOPE: f64 = 2.0;
 
+/// On an H200 a copy or a merge beside a product added this many times its modelled time, less a launch that the kernel
+/// before it hides.
+const SIDE_FACTOR: f64 = 1.14;
+const HIDDEN_SECONDS: f64 = 3.2e-6;
+
 /// The cost model. It needs no card.
 pub(crate) struct Model {
     pub hardware: Hardware,
@@ -171,12 +176,11 @@ impl Model {
                 self.patches(step, *copies, schedule, breadth).unwrap_or_default()
             }
             Engine::Tensor { copies, optional, math, schedule } => {
-                let masks = (0..8).map(|mask| [mask & 1 != 0, mask & 2 != 0, mask & 4 != 0]);
                 let allowed = |other: &Copies| {
                     (0..3).all(|t| optional[t] || !other[t]) && (optional != copies || other == copies)
                 };
                 let routes = |copies| self.tensor(step, copies, (*math, schedule), breadth).unwrap_or_default();
-                masks.filter(allowed).flat_map(routes).collect()
+                pack::all_copies().filter(allowed).flat_map(routes).collect()
             }
         };
         routes.retain(|route| route.estimate.workspace <= quote.estimate.workspace);
@@ -302,7 +306,7 @@ impl Model {
             // A merge stays with the reduce family, since the others would have a kernel for each number of parts.
             let routes = self.portable(&Group::single(step), &schedule, 1, |family| !is_merge || family == "reduce");
             let route = routes.into_iter().next()?;
-            estimate.seconds += route.estimate.seconds;
+            estimate.seconds += (SIDE_FACTOR * route.estimate.seconds - HIDDEN_SECONDS).max(0.0);
             parts.extend(route.parts);
         }
         parts.splice(packed.before.len()..packed.before.len(), core);

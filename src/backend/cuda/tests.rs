@@ -260,7 +260,8 @@ fn the_model_picks_the_family_that_suits() {
     let shallow = [('a', 96), ('b', 84), ('c', 84), ('d', 84), ('e', 84), ('f', 96)];
     assert_eq!(best(&model, step("fbea,cedf->dcba", &shallow, BF16)).estimate.family, "library");
     let skinny = step("adb,cd->cba", &[('a', 400), ('b', 400), ('c', 24), ('d', 400)], F16);
-    assert!(matches!(best(&model, skinny).parts[..], [Part::Tile(..) | Part::Patch(_)]));
+    // Only its small result may be copied.
+    assert!(matches!(best(&model, skinny).parts[0], Part::Tile(..) | Part::Patch(_)));
     // The library would not split this sum, and take twenty times as long.
     let odd = best(&model, step("ij,jk->ik", &[('i', 232), ('j', 7586), ('k', 228)], BF16));
     assert!(odd.estimate.family == "tensor", "{odd:?}");

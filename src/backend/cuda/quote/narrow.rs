@@ -2,7 +2,8 @@
 
 use smallvec::SmallVec;
 
-use super::{Engine, Flaw, Pricer, Quote, TENSOR_FAMILY, flaws};
+use super::flaws::{Flaw, flaws};
+use super::{Engine, Pricer, Quote, TENSOR_FAMILY};
 use crate::backend::cuda::pack;
 use crate::backend::cuda::tile::bytes::{has_pairs, paired, scaled};
 use crate::backend::cuda::tile::{self, Math};
@@ -31,8 +32,7 @@ impl Pricer<'_> {
     pub(super) fn add_pairs(&self, quotes: &mut SmallVec<[Quote; 8]>) {
         let is_large = self.step.outputs().saturating_mul(self.step.terms()) >= FEWEST_FP8_TERMS;
         if has_pairs(self.step) && (is_large || self.step.compute.is_integer()) {
-            let masks = (0..8).map(|mask| [mask & 1 != 0, mask & 2 != 0, mask & 4 != 0]);
-            quotes.extend(masks.filter_map(|copies| self.pairs_after(copies)));
+            quotes.extend(pack::all_copies().filter_map(|copies| self.pairs_after(copies)));
         }
     }
 

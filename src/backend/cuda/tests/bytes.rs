@@ -6,15 +6,15 @@ use fastrand::Rng;
 use rayon::prelude::*;
 
 use super::oracle::{Data, check_routes, run};
-use super::{assert_compiles, best, codes, compiler, random_product, card, step};
+use super::{assert_compiles, best, card, codes, compiler, random_product, step};
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::cuda::operation::Code;
+use crate::backend::cuda::pack;
 use crate::backend::cuda::queue::Queue;
 use crate::backend::cuda::quote::{Engine, quotes};
 use crate::backend::cuda::route::{Model, Part, Route};
 use crate::backend::cuda::tile::tests::random_choice;
 use crate::backend::cuda::tile::{self, Math};
-use crate::backend::cuda::pack;
 use crate::program::{Access, Epilogue, Group, Input, Place, Pointwise, Step};
 use crate::types::DType::{self, *};
 use crate::types::Strides;

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use rayon::prelude::*;
 
 use super::oracle::{Data, run};
-use super::{assert_compiles, compiler, random_product, card};
+use super::{assert_compiles, card, compiler, random_product};
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::cuda::nvrtc::Compiler;
 use crate::backend::cuda::operation::Operation;
@@ -21,6 +21,12 @@ use crate::program::{Estimate, Group, Place, Step};
 
 /// A random product, and a quote for it on tensor cores, with or without parts.
 fn random_quote(model: &Model, rng: &mut Rng) -> (Group, Quote) {
+    if rng.u8(..4) == 0 {
+        let group = Group::single(patch::tests::random_step(rng, 1 << 22));
+        let mut reviewed = patch::tests::slow(model.hardware).reviewed(&group, false).unwrap_or_default();
+        reviewed.retain(|quote| matches!(quote.engine, Engine::Tensor { math: Math::Half | Math::Double, .. }));
+        return rng.choice(reviewed.into_vec()).map_or_else(|| random_quote(model, rng), |quote| (group, quote));
+    }
     if rng.u8(..3) == 0 {
         let step = patch::tests::random_step(rng, 1 << 23);
         let Some((route, math, schedule)) = patch::tests::random_route(model, &step, rng) else {

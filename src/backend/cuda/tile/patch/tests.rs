@@ -9,14 +9,14 @@ use super::search::FORMS;
 use super::{ENTRY, banks, launch, schedule};
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::cuda::pack;
-use crate::backend::cuda::quote::PATCH_FAMILY;
+use crate::backend::cuda::quote::{Engine, PATCH_FAMILY, Quote};
 use crate::backend::cuda::route::{Allowance, Model, Part, Route};
 use crate::backend::cuda::tests::oracle::check_routes;
 use crate::backend::cuda::tests::{PLENTY, assert_compiles, best, codes, compiler, random_product, step};
 use crate::backend::cuda::tile::Math;
 use crate::backend::gpu::Schedule;
 use crate::program::{Epilogue, Estimate, Group, Input, Role, Step};
-use crate::types::DType::{BF16, C64, F8E4M3, F8E5M2, I8, U8};
+use crate::types::DType::{BF16, C64, F8E4M3, F8E5M2, F64, I8, U8};
 use crate::types::Precision;
 
 /// A copy between the layouts of two tensors of a random product. Its result is argument 2, as a product's is.
@@ -93,7 +93,7 @@ fn every_route_of_patches_gives_the_exact_result_and_writes_nothing_else() {
 }
 
 /// A card with so little bandwidth that small products deserve a review.
-fn slow(hardware: Hardware) -> Model {
+pub(crate) fn slow(hardware: Hardware) -> Model {
     Model::new(Hardware {
         bandwidth: hardware.bandwidth / 2000.0,
         clock: hardware.clock / 100.0,
@@ -111,7 +111,13 @@ fn every_route_of_a_review_gives_the_exact_result_too() {
             assert!(model.hardware.arch < 80, "only an old card has no patch kernel");
             return (random_step(rng, 1 << 10), Vec::new());
         };
-        (group.steps[0].clone(), quotes.iter().rev().take(2).map(|quote| model.route(&group, quote).unwrap()).collect())
+        (
+            group.steps[0].clone(),
+            rng.choose_multiple(quotes.iter(), 3)
+                .into_iter()
+                .map(|quote| model.route(&group, quote).unwrap())
+                .collect(),
+        )
     });
 }
 
@@ -134,6 +140,22 @@ fn a_review_gives_awkward_products_to_patches_and_spares_the_others() {
     let square = step("ij,jk->ik", &[('i', 4096), ('j', 4096), ('k', 4096)], BF16);
     let gate = step("ij,ajb->aib", &[('i', 2), ('j', 2), ('a', 1 << 22), ('b', 2)], C64);
     assert!([square, gate, batched(3)].map(Group::single).iter().all(|group| model.doubtful(group).is_none()));
+}
+
+#[test]
+fn a_review_copies_a_scattered_result_and_splits_a_sum_to_fill_the_card() {
+    let model = Model::new(Hardware::example(90));
+    // Tiles that follow the input would store each element of this result into a sector of its own.
+    let scattered = Group::single(step("dba,dc->cab", &[('a', 700), ('b', 34), ('c', 410), ('d', 600)], F64));
+    let quote = model.quote(&scattered, Allowance { library: false, ..PLENTY }).unwrap();
+    assert!(matches!(quote.engine, Engine::Tensor { copies: [_, _, true], .. }), "{quote:?}");
+    let deep = Group::single(step("ceda,dbe->cba", &[('a', 88), ('b', 80), ('c', 90), ('d', 96), ('e', 80)], BF16));
+    let parts = |quote: &Quote| match &quote.engine {
+        Engine::Tensor { copies: [false, false, false], schedule, .. } => Some(schedule.parts()),
+        _ => None,
+    };
+    let splits: FxHashSet<usize> = model.reviewed(&deep, false).unwrap().iter().filter_map(parts).collect();
+    assert!(splits.len() > 2, "{splits:?}");
 }
 
 #[test]
