@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::pace;
 use super::sweep::{Sweep, SweepModes};
 use super::{Epilogue, Lookup, Pointwise};
-use super::pace;
 use crate::spec::Factor;
 use crate::types::{DType, Mode, Modes, Precision, Reducer, Strides, Unary};
 

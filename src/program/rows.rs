@@ -2,8 +2,8 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Access, Arg, Group, Input, Place, Pointwise, Step};
 use super::pace;
+use super::{Access, Arg, Group, Input, Place, Pointwise, Step};
 use crate::types::{Binary, Reducer, Unary};
 
 /// A step that selects, seen as a search of each row.

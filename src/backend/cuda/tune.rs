@@ -24,6 +24,12 @@ pub(super) fn promising(model: &Model, group: &Group, Allowance { workspace, lib
     shortlist(quotes, workspace, |quote| correction::rank(group, &quote.estimate, &model.hardware))
 }
 
+/// The same after a review, if the group gets one.
+pub(super) fn reviewed(model: &Model, group: &Group, allowance: Allowance) -> Option<Vec<Quote>> {
+    let quotes = model.reviewed(group, allowance.library)?.into_vec();
+    Some(shortlist(quotes, allowance.workspace, |quote| quote.estimate.seconds))
+}
+
 fn shortlist(mut quotes: Vec<Quote>, workspace: usize, rank: impl Fn(&Quote) -> f64) -> Vec<Quote> {
     quotes.retain(|quote| quote.estimate.workspace <= workspace);
     quotes.sort_by(|x, y| rank(x).total_cmp(&rank(y)));
@@ -36,10 +42,7 @@ fn shortlist(mut quotes: Vec<Quote>, workspace: usize, rank: impl Fn(&Quote) -> 
 fn contenders(card: &Card, group: &Group, workspace: usize) -> Vec<Route> {
     let model = &card.model;
     let allowance = Allowance { workspace, library: card.library().is_some() };
-    let quotes = model.reviewed(group, allowance.library).map_or_else(
-        || promising(model, group, allowance),
-        |quotes| shortlist(quotes.into_vec(), workspace, |quote| quote.estimate.seconds),
-    );
+    let quotes = reviewed(model, group, allowance).unwrap_or_else(|| promising(model, group, allowance));
     // Each quote gets its turn before any gets a second one.
     let ranked = quotes
         .iter()

@@ -1,12 +1,13 @@
 //! Fits a profile to timings, and judges it on products that it was not fitted to.
 //!
-//! The weights of quotes, of tilings and of patchings are fitted apart, in the same way. The parameters are the
+//! The weights of quotes are fitted apart from those of kernels, in the same way. Tilings and patchings compete, and so are
+//! fitted together. The parameters are the
 //! logarithms of each weight over its built-in value. So weights stay positive, and one that the timings say nothing about
 //! stays as it is.
 
 use super::sample::{Kind, Sample};
 use crate::backend::cuda::tile::weights::{BUILT_IN, Weights};
-use crate::backend::profile::timings::{Fitted, Timings, rounded};
+use crate::backend::profile::timings::{Case, Fitted, Timings, rounded};
 use crate::backend::profile::{Profile, least_squares};
 use crate::parallel::{default_threads, in_parallel};
 
@@ -14,10 +15,10 @@ use crate::parallel::{default_threads, in_parallel};
 const FOLDS: usize = 4;
 
 /// The pull towards the built-in weights: a factor of e in a weight costs as much as this sum of squared errors.
-const RIDGE: f64 = 0.3;
+const RIDGE: f64 = 0.1;
 
-/// An error that all ways of a product share changes no choice among them, and counts only by this share.
-const SHARED_ERROR: f64 = 0.1;
+/// An error that all timed ways of a product share changes only a choice against other ways, and counts by this share.
+const SHARED_ERROR: f64 = 0.5;
 
 /// Errors beyond this count less than their square. They come from what the model cannot see, such as spilled registers.
 const USUAL_ERROR: f64 = 0.1;
@@ -75,10 +76,24 @@ fn cross_validated(names: &[&str], products: &[Product]) -> (Weights, [f64; 2]) 
     (fits.remove(FOLDS), [regret(&BUILT_IN, products), held_out].map(|sum| (sum / products.len() as f64).exp()))
 }
 
+/// The samples of each product. A case has one kind of them, and is named `product: kind`. So the patchings of a product
+/// are a case of their own, which follows its tilings.
+fn products(timings: &Timings) -> Result<Vec<Product>, String> {
+    let belong = |x: &Case, y: &Case| {
+        let product = Kind::Tiling.product_of(&x.name);
+        product.is_some() && product == Kind::Patching.product_of(&y.name)
+    };
+    let samples = |cases: &[Case]| {
+        let all = cases.iter().map(Sample::all_of).collect::<Result<Vec<_>, _>>()?;
+        Ok(all.concat())
+    };
+    timings.cases.chunk_by(belong).map(samples).collect()
+}
+
 /// The profile of the card that `timings` are of. Each kind of weights stays as it is built in, unless fitted ones choose
 /// better.
 pub(crate) fn fit(timings: &Timings) -> Result<Fitted, String> {
-    let products = timings.cases.iter().map(Sample::all_of).collect::<Result<Vec<_>, _>>()?;
+    let products = products(timings)?;
     if products.len() < FOLDS {
         return Err(format!("a fit needs timings of {FOLDS} products or more, and there are {}", products.len()));
     }
@@ -88,16 +103,16 @@ pub(crate) fn fit(timings: &Timings) -> Result<Fitted, String> {
          choice of  products  timings  built in  fitted, held out  kept",
         timings.device
     );
-    for kind in [Kind::Quote, Kind::Tiling, Kind::Patching] {
-        let products: Vec<Product> = products.iter().filter(|it| it[0].way.kind() == kind).cloned().collect();
+    for (choice, kinds) in [("quote", &[Kind::Quote][..]), ("kernel", &[Kind::Tiling, Kind::Patching])] {
+        let products: Vec<Product> = products.iter().filter(|it| kinds.contains(&it[0].way.kind())).cloned().collect();
         let (count, samples) = (products.len(), products.iter().map(Vec::len).sum::<usize>());
-        report += &format!("\n{:9}  {count:8}  {samples:7}  ", kind.name());
+        report += &format!("\n{choice:9}  {count:8}  {samples:7}  ");
         if count < FOLDS {
             report += "too few to fit              built in";
             continue;
         }
         let names = BUILT_IN.profile.weights.keys().map(String::as_str);
-        let names: Vec<&str> = names.filter(|name| Kind::of_weight(name) == kind).collect();
+        let names: Vec<&str> = names.filter(|name| kinds.contains(&Kind::of_weight(name))).collect();
         let (weights, [built_in, held_out]) = cross_validated(&names, &products);
         let (weights, kept) = if held_out < built_in { (&weights, "fitted") } else { (&*BUILT_IN, "built in") };
         profile.weights.extend(names.iter().map(|&name| (name.to_owned(), rounded(weights.profile.weights[name]))));
@@ -114,7 +129,6 @@ mod tests {
     use super::*;
     use crate::backend::cuda::tile::cost::{Feature, Features};
     use crate::backend::cuda::tile::patch::cost as patch;
-    use crate::backend::profile::timings::Case;
 
     /// Products of random tilings, of random quotes and of random patchings, which take the times that `truth` gives.
     fn made_up(truth: &Weights, count: usize) -> Vec<Product> {
@@ -161,11 +175,9 @@ mod tests {
         let products = made_up(&truth, 120);
         let (timed, unseen) = products.split_at(72);
         let Fitted { profile, report } = fit(&timings(timed)).unwrap();
-        assert_eq!(
-            report.lines().filter(|line| line.contains(" 24      144 ") && line.ends_with("fitted")).count(),
-            3,
-            "{report}"
-        );
+        for counts in [" 24      144 ", " 48      288 "] {
+            assert!(report.lines().any(|line| line.contains(counts) && line.ends_with("fitted")), "{report}");
+        }
         // No timing has this feature.
         assert_eq!(profile.weights["latency.waits"], BUILT_IN.profile.weights["latency.waits"]);
         let [before, after] =
@@ -178,7 +190,16 @@ mod tests {
         let timings = Timings::parse(include_str!("../../../../profiles/h200-timings.json")).unwrap();
         let Fitted { report, .. } = fit(&timings).unwrap();
         let held_out = |line: &str| line.split_whitespace().nth(4).unwrap().parse::<f64>().unwrap();
-        assert_eq!(report.lines().skip(2).filter(|line| held_out(line) < 1.1).count(), 3, "{report}");
+        assert_eq!(report.lines().skip(2).filter(|line| held_out(line) < 1.1).count(), 2, "{report}");
+    }
+
+    #[test]
+    fn the_tilings_and_patchings_of_one_product_compete() {
+        let mut timings = timings(&made_up(&BUILT_IN, 6));
+        timings.cases.retain(|case| !case.columns.contains(&"price".to_owned()));
+        let names = [("x", Kind::Tiling), ("x", Kind::Patching), ("y", Kind::Tiling), ("z", Kind::Patching)];
+        timings.cases.iter_mut().zip(names).for_each(|(case, (product, kind))| case.name = kind.case_of(product));
+        assert_eq!(Vec::from_iter(products(&timings).unwrap().iter().map(Vec::len)), [12, 6, 6]);
     }
 
     #[test]

@@ -39,10 +39,12 @@ const MEMORY_SHARE: usize = 16;
 /// A card on which so many draws give no product for tensor cores has none worth the name.
 const MOST_DRAWS: usize = 2000;
 
-/// A product, and the quotes that are timed on it: each one's best route, or if there is one quote, its kernels.
+/// A product, and the quotes that are timed on it: each one's best route, or if there is one quote, its kernels. A
+/// trial of patchings has the best quotes of a review, those for tiles too.
 struct Trial {
     name: String,
     program: Program,
+    kind: Kind,
     quotes: Vec<Quote>,
 }
 
@@ -54,37 +56,53 @@ impl Trial {
             let program = alone(&Group::single(step));
             let group = &program.groups[0];
             let mut quotes = match kind {
-                Kind::Patching => Vec::from_iter(model.quote(group, allowance)),
+                Kind::Patching => tune::reviewed(model, group, allowance)?,
                 _ => tune::promising(model, group, allowance),
             };
             let best = quotes.first().filter(|best| USEFUL_SECONDS.contains(&best.estimate.seconds))?;
             let suits = match kind {
                 Kind::Quote => quotes.len() > 1,
                 Kind::Tiling => matches!(best.engine, Engine::Tensor { .. }),
-                Kind::Patching => matches!(best.engine, Engine::Patch { .. }),
+                Kind::Patching => quotes.iter().any(|quote| matches!(quote.engine, Engine::Patch { .. })),
             };
-            quotes.truncate(if kind == Kind::Quote { usize::MAX } else { 1 });
-            suits.then(|| Trial { name: format!("{name}: {}s", kind.name()), program, quotes })
+            quotes.truncate(if kind == Kind::Tiling { 1 } else { usize::MAX });
+            suits.then_some(Trial { name, program, kind, quotes })
         })
     }
 
     /// What to time, the model's choice first.
     fn routes(&self, model: &Model) -> Vec<(Way, Route)> {
         let (group, hardware) = (&self.program.groups[0], &model.hardware);
-        let [quote] = &self.quotes[..] else {
-            let best = |quote: &Quote| {
-                Some((
-                    Way::quote(group, &quote.estimate, hardware)?,
-                    model.own_routes(group, quote, 1).into_iter().next()?,
-                ))
-            };
-            return self.quotes.iter().filter_map(best).collect();
+        let best = |quote| model.own_routes(group, quote, 1).into_iter().next();
+        let routes = match self.kind {
+            Kind::Quote => {
+                let way = |quote: &Quote| Way::quote(group, &quote.estimate, hardware);
+                return self.quotes.iter().filter_map(|quote| way(quote).zip(best(quote))).collect();
+            }
+            Kind::Tiling => {
+                let all = model.own_routes(group, &self.quotes[0], RANKS[RANKS.len() - 1] + 1);
+                RANKS.iter().filter_map(|&rank| all.get(rank).cloned()).collect()
+            }
+            Kind::Patching => {
+                let mut all: Vec<Route> = self.quotes.iter().filter_map(best).collect();
+                all.dedup_by_key(|route| route.estimate.seconds);
+                all.truncate(RANKS.len());
+                all
+            }
         };
-        let routes = model.own_routes(group, quote, RANKS[RANKS.len() - 1] + 1);
         let slowest = MOST_SLOWDOWN * routes.first().map_or(0.0, |best| best.estimate.seconds);
-        let ranked = RANKS.iter().filter_map(|&rank| routes.get(rank)).filter(|it| it.estimate.seconds <= slowest);
-        ranked.filter_map(|route| Some((Way::kernel(route, hardware.clock)?, route.clone()))).collect()
+        let hopeful = routes.into_iter().filter(|route| route.estimate.seconds <= slowest);
+        hopeful.filter_map(|route| Some((Way::kernel(&route, hardware.clock)?, route))).collect()
     }
+}
+
+/// A case for each kind of a product's samples. There is none unless they offer a choice.
+fn cases_of(product: &str, samples: &[Sample]) -> Vec<Case> {
+    let case = |kind: Kind| {
+        let rows: Vec<_> = samples.iter().filter(|sample| sample.way.kind() == kind).map(Sample::row).collect();
+        (samples.len() > 1 && !rows.is_empty()).then(|| Case::new(kind.case_of(product), &rows))
+    };
+    [Kind::Quote, Kind::Tiling, Kind::Patching].into_iter().filter_map(case).collect()
 }
 
 /// Times products that follow from `seed`, in rounds, until `time` has passed.
@@ -106,9 +124,8 @@ pub(crate) fn measure(backend: &Cuda, seed: u64, time: Duration) -> Result<Timin
             let times = times(backend, &trial.program, &Vec::from_iter(executables.by_ref().take(routes.len())))?;
             // A failure of the card shows here, and ends the calibration.
             backend.queue.synchronize()?;
-            let row = |((way, _), seconds): (_, Option<f64>)| Some(Sample { way, seconds: seconds? }.row());
-            let rows: Vec<_> = routes.into_iter().zip(times).filter_map(row).collect();
-            cases.extend((rows.len() > 1).then(|| Case::new(trial.name.clone(), &rows)));
+            let sample = |((way, _), seconds): (_, Option<f64>)| Some(Sample { way, seconds: seconds? });
+            cases.extend(cases_of(&trial.name, &Vec::from_iter(routes.into_iter().zip(times).filter_map(sample))));
         }
         if trials.is_empty() || start.elapsed() >= time {
             return Ok(Timings::new("cuda", &context.product, cases));
@@ -132,14 +149,17 @@ mod tests {
         for (arch, kind) in cases.chain([(90, Kind::Patching)]) {
             let model = Model::new(Hardware { weights, ..Hardware::example(arch) });
             let trial = Trial::draw(&mut rng, &model, 8 << 30, true, kind).unwrap();
-            let (ways, routes): (Vec<_>, Vec<_>) = trial.routes(&model).into_iter().unzip();
+            let mut timed = trial.routes(&model);
+            timed.sort_by_key(|(way, _)| way.kind() as usize);
+            let (ways, routes): (Vec<_>, Vec<_>) = timed.into_iter().unzip();
             let rank = |quote: &Quote| correction::rank(&trial.program.groups[0], &quote.estimate, &model.hardware);
             let ranks: Vec<f64> = match kind {
                 Kind::Quote => trial.quotes.iter().map(rank).collect(),
                 _ => routes.iter().map(|route| route.estimate.seconds).collect(),
             };
-            let rows: Vec<_> = ways.into_iter().map(|way| Sample { way, seconds: 1.0 }.row()).collect();
-            let samples = Sample::all_of(&Case::new(String::new(), &rows)).unwrap();
+            let cases =
+                cases_of(&trial.name, &Vec::from_iter(ways.into_iter().map(|way| Sample { way, seconds: 1.0 })));
+            let samples: Vec<Sample> = cases.iter().flat_map(|case| Sample::all_of(case).unwrap()).collect();
             assert!(samples.len() > 1 && samples.len() == ranks.len(), "{}", trial.name);
             for (sample, rank) in samples.iter().zip(ranks) {
                 assert!((sample.way.modelled(weights) / rank - 1.0).abs() < 2e-3, "{}", trial.name);

@@ -44,8 +44,18 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    pub fn name(self) -> &'static str {
-        ["quote", "tiling", "patching"][self as usize]
+    fn suffix(self) -> &'static str {
+        [": quotes", ": tilings", ": patchings"][self as usize]
+    }
+
+    /// The name of the case that has a product's timings of this kind.
+    pub fn case_of(self, product: &str) -> String {
+        product.to_owned() + self.suffix()
+    }
+
+    /// The product of the case with this name, if that has this kind.
+    pub fn product_of(self, case: &str) -> Option<&str> {
+        case.strip_suffix(self.suffix())
     }
 
     pub fn of_weight(name: &str) -> Kind {

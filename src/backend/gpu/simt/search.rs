@@ -110,7 +110,8 @@ pub(super) fn best<'a>(problem: &Problem<'a>, by_matrices: bool, limits: &Limits
     let by_price = |x: &(f64, usize, TileShape), y: &(f64, usize, TileShape)| x.0.total_cmp(&y.0);
     offer(&mut priced, 0, problem, shapes(problem, by_matrices, limits));
     for side in [BATCH, ROWS, COLUMNS] {
-        for other in priced.iter().copied().min_by(by_price).map_or(Vec::new(), |best| problems[best.1].reordered(side)) {
+        for other in priced.iter().copied().min_by(by_price).map_or(Vec::new(), |best| problems[best.1].reordered(side))
+        {
             offer(&mut priced, problems.len(), &other, shapes(&other, by_matrices, limits));
             problems.push(other);
         }
