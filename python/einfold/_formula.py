@@ -1,7 +1,7 @@
 """Whole computations in index notation."""
 
 import operator
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import _casting, _devices, _libraries, _native
@@ -20,6 +20,14 @@ def _count(what: str, value: int) -> int:
     if not 0 <= operator.index(value) < 2**63:
         raise ValueError(f"{what} is {value}, but must be from 0 to 2**63 - 1")
     return int(value)
+
+
+def _mapping(what: str, given: Any) -> dict[str, Any]:
+    if given is None or (isinstance(given, list | tuple) and not given):
+        return {}
+    if not hasattr(given, "items"):
+        raise TypeError(f"{what} is a {type(given).__name__}, but must map names to values")
+    return dict(given.items())
 
 
 def _holds_integers(operand: Any) -> bool:
@@ -163,14 +171,12 @@ def formula(
 
     Raises ValueError, with carets under the fault, if the text is malformed.
     """
-    for what, mapping in (("extents", extents), ("constants", constants)):
-        if not (mapping is None or hasattr(mapping, "items") or (isinstance(mapping, Sized) and len(mapping) == 0)):
-            raise TypeError(f"{what} is a {type(mapping).__name__}, but must map names to values")
-    words = [f"extent={_name(index)},{_count(f'the extent of {index}', n)}" for index, n in (extents or {}).items()]
+    extents, constants = _mapping("extents", extents), _mapping("constants", constants)
+    words = [f"extent={_name(index)},{_count(f'the extent of {index}', n)}" for index, n in extents.items()]
     if outputs is not None:
         words.append(f"outputs={','.join(map(_name, [outputs] if isinstance(outputs, str) else outputs))}")
     if max_bytes is not None:
         words.append(f"max_bytes={_count('max_bytes', max_bytes)}")
     if tf32:
         words.append("precision=tf32")
-    return Formula(text, " ".join(words), device, constants or {})
+    return Formula(text, " ".join(words), device, constants)

@@ -100,7 +100,7 @@ def test_bad_calls_name_their_cause() -> None:
         f(**given, scale=None)
     with pytest.raises(TypeError, match="constants is a list, but must map names"):
         einfold.formula(ATTENTION, constants=[given["K"]])
-    for stray in (given["K"], {"K"}, "K", 3):
+    for stray in (given["K"], np.array(3), np.empty(0), {"K"}, "K", 3):
         with pytest.raises(TypeError, match="extents is a .*, but must map names"):
             einfold.formula(ATTENTION, extents=stray)
     with pytest.raises(TypeError, match="takes no operand 'W'"):
