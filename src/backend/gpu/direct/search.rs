@@ -51,12 +51,15 @@ pub(in crate::backend::gpu) fn schedules(step: &Step, limits: &Limits) -> SmallV
     if let Some(aligned) = step.as_aligned() {
         return schedules(&aligned, limits);
     }
-    // A minor input mostly has no say. But one that the nearest cache cannot hold costs a sector for each term of each
-    // output, unless lanes lie along its own axis too.
+    // A minor input mostly has no say. But if it moves along the first axis, and the nearest cache cannot hold it, it
+    // costs a sector for each term of each output, unless lanes lie along its own axis too.
     let all = leaders(step);
     let major = all.map(|leader| leader.filter(|(access, _)| !is_minor(step, access)));
     let mut found = led_by(step, major, limits);
-    if major[1].is_none() && all[1].is_some_and(|(rival, _)| bytes(step, rival) as f64 > cost::NEAR_BYTES) {
+    if let ([_, None], [Some((_, axis)), Some((rival, _))]) = (major, all)
+        && rival.strides[axis] != 0
+        && bytes(step, rival) as f64 > cost::NEAR_BYTES
+    {
         found.extend(led_by(step, all, limits));
     }
     found
