@@ -171,7 +171,7 @@ impl Model {
         in_parallel(default_threads(), candidates.len(), |at| self.searched(step, candidates[at]))
     }
 
-    /// A time that the candidate cannot beat.
+    /// About the least time that the candidate can take. Only bf16x3 may be faster, and rough prices find that.
     fn bound(&self, step: &Step, candidate: Candidate<'_>) -> f64 {
         let (moving, busy) = (self.moving_seconds(step), self.arithmetic_seconds(step));
         let (copies, busy) = match candidate {

@@ -62,7 +62,7 @@ pub(crate) struct Model {
     pub hardware: Hardware,
     pub limits: Limits,
     /// Those without the library, and those with it.
-    reviews: [Cache<Group, Quotes>; 2],
+    reviews: [Cache<Group, Option<Quotes>>; 2],
 }
 
 /// A schedule for the product of `packed`. One along a single axis may be from other copies, which merged other kept
@@ -103,12 +103,12 @@ impl Model {
         let step = self.doubtful(group)?;
         let aligned = step.as_aligned().map(Group::single);
         let (group, reviews) = (aligned.as_ref().unwrap_or(group), &self.reviews[usize::from(library)]);
-        let quotes = reviews.get(group).or_else(|| {
-            let first = self.rough_quote(group, Allowance { workspace: usize::MAX, library })?;
+        let quotes = reviews.get(group).unwrap_or_else(|| {
+            let first = self.rough_quote(group, Allowance { workspace: usize::MAX, library });
             let rough = quote::quotes(group, library, &self.hardware, &self.limits);
-            let quotes = self.review(&group.steps[0], &first, rough, library)?;
+            let quotes = first.and_then(|first| self.review(&group.steps[0], &first, rough, library));
             reviews.insert(group.clone(), quotes.clone(), 1);
-            Some(quotes)
+            quotes
         })?;
         Some(quotes.into_iter().filter_map(|quote| realign::with_room(step, quote, &self.hardware)).collect())
     }

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::atom::Math;
 use super::problem::{A, B, C, Problem};
 use super::raster::Raster;
+use super::registers::WARPGROUP;
 use super::tiling::{G, K, M, N, Tiling};
 use crate::backend::cuda::hardware::Hardware;
 use crate::program::Role;
@@ -153,6 +154,8 @@ pub(crate) enum Feature {
     WriteEvictions,
     /// Cycles of device memory for a result with misaligned runs that is stored from registers.
     PartialMemory,
+    /// Cycles of the tensor cores at their peak, for a warpgroup that has a multiprocessor to itself. Nothing fills its pauses.
+    Alone,
     /// Steps of a ring with two stages, where a block often waits for its next copy with nothing to do.
     ShallowSteps,
     /// Asynchronous copies, and loads into registers, that a multiprocessor waits for one after another.
@@ -262,9 +265,12 @@ impl Features {
             DType::BF16 => BF16_WIDENING * tiling.elements(t) as f64 / 64.0,
             _ => tiling.elements(t) as f64 / 64.0,
         });
+        let multiplying = steps * g * m * n * k * if problem.compute.is_complex() { 4.0 } else { 1.0 } / rate;
+        let is_alone = tiling.math.is_warpgroup() && tiling.blocks * tiling.threads() == WARPGROUP;
         let mut amounts = [0.0; FEATURES];
         for (feature, amount) in [
-            (kind, steps * g * m * n * k * if problem.compute.is_complex() { 4.0 } else { 1.0 } / rate),
+            (kind, multiplying),
+            (Feature::Alone, if is_alone { multiplying } else { 0.0 }),
             (Feature::Fragments, steps * (factors[A] * staged[A] + factors[B] * staged[B]) / 128.0),
             (
                 Feature::Conversions,

@@ -61,6 +61,8 @@ pub(crate) fn launch(step: &Step, choice: &Choice, gate: Option<Gate>, hardware:
     let maps = tiling.uses_tma().then(|| [A, B].map(map).into());
     let blocks = tiling.count(problem, false) * split_k;
     let steps = tiling.count(problem, true).div_ceil(split_k);
-    let fewest_blocks = Some(if steps > LONGEST_PERSISTENT { blocks } else { 0 });
+    // The blocks of a fallback mostly end at once, so it starts as few as it can.
+    let is_persistent = steps <= LONGEST_PERSISTENT || gate.is_some_and(|gate| gate.fallback);
+    let fewest_blocks = Some(if is_persistent { 0 } else { blocks });
     Some(KernelLaunch { maps, fewest_blocks, ..KernelLaunch::new(Code::Tile(Box::new(spec)), blocks, arguments) })
 }

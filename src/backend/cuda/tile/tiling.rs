@@ -298,6 +298,7 @@ impl Tiling {
         }
     }
 
+    /// The threads that multiply, without those of a producer.
     pub fn threads(&self) -> usize {
         32 * self.warps.iter().product::<usize>()
     }

@@ -157,7 +157,7 @@ impl Spec {
         (spec, arguments.words)
     }
 
-    /// The threads of a block.
+    /// The threads of a block, with those of a producer.
     pub fn threads(&self) -> usize {
         self.tiling.threads() + self.tiling.producer.map_or(0, |_| WARPGROUP)
     }

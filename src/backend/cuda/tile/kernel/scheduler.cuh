@@ -1,4 +1,4 @@
-// The persistent tile scheduler. A work item is one split-K part of one tile's sum, and the blocks take items in turn.
+// The tile scheduler. A work item is one split-K part of one tile's sum, and any number of blocks take items in turn.
 
 namespace scheduler {
 
