@@ -124,8 +124,9 @@ pub(super) fn random_tile_route(model: &Model, step: &Step, rng: &mut Rng) -> Op
     model.tiled(&packed, tile::tests::random_choice(&packed.product, math, &model.hardware, rng))
 }
 
-/// Calls that few random kernels have: for TMA on sm_90, for misaligned results and inputs, and for rasterisation.
+/// Calls that few random kernels have: for TMA and a producer on sm_90, for misaligned results and inputs, and for rasterisation.
 const TMA: &str = "copy_box(stage";
+const PRODUCER: &str = "HAS_PRODUCER = true";
 const MISALIGNED_RESULT: &str = ") store_realigned(to";
 const MISALIGNED_INPUT: &str = ") copy_around(";
 const RASTERIZED: &str = "= rasterize(";
@@ -193,7 +194,7 @@ fn a_sample_of_every_family_compiles_for_every_architecture() {
             sample.extend(random_tile_route(&model, &step, &mut rng).iter().flat_map(|route| codes(&model, route)));
         }
         for function in if arch == 90 {
-            &[TMA, TMA, MISALIGNED_RESULT, MISALIGNED_INPUT, RASTERIZED][..]
+            &[TMA, PRODUCER, MISALIGNED_RESULT, MISALIGNED_INPUT, RASTERIZED][..]
         } else {
             &[MISALIGNED_RESULT, MISALIGNED_INPUT]
         } {
@@ -323,6 +324,7 @@ fn every_route_of_tiles_gives_the_exact_result_and_writes_nothing_else() {
             4 => routes_that_call(MISALIGNED_INPUT, model, rng),
             3 if model.hardware.arch == 90 => routes_that_call(TMA, model, rng),
             2 => routes_that_call(MISALIGNED_RESULT, model, rng),
+            1 if model.hardware.arch == 90 => routes_that_call(PRODUCER, model, rng),
             _ => (random_product(rng, 1 << 21), Vec::new()),
         };
         routes.extend((routes.len()..4).filter_map(|_| random_tile_route(model, &step, rng)));
