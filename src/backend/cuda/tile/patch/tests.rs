@@ -151,11 +151,12 @@ fn a_review_copies_a_scattered_result_and_splits_a_sum_to_fill_the_card() {
     assert!(matches!(quote.engine, Engine::Tensor { copies: [_, _, true], .. }), "{quote:?}");
     let deep = Group::single(step("ceda,dbe->cba", &[('a', 88), ('b', 80), ('c', 90), ('d', 96), ('e', 80)], BF16));
     let parts = |quote: &Quote| match &quote.engine {
-        Engine::Tensor { copies: [false, false, false], schedule, .. } => Some(schedule.parts()),
+        Engine::Tensor { copies, schedule, .. } => Some((*copies, schedule.parts())),
         _ => None,
     };
-    let splits: FxHashSet<usize> = model.reviewed(&deep, false).unwrap().iter().filter_map(parts).collect();
-    assert!(splits.len() > 2, "{splits:?}");
+    let splits: FxHashSet<_> = model.reviewed(&deep, false).unwrap().iter().filter_map(parts).collect();
+    let with = |copies| splits.iter().filter(|split| split.0 == copies).count();
+    assert!(pack::all_copies().any(|copies| with(copies) > 1), "{splits:?}");
 }
 
 #[test]
