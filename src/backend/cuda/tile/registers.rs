@@ -40,8 +40,9 @@ impl Tiling {
         };
         let held =
             [A, B].into_iter().filter(|&tensor| self.operands[tensor].via_registers && !self.operands[tensor].resident);
-        let held: usize =
-            held.map(|t| self.elements(t) / self.operands[t].vector.min(2) / self.threads() + LOADER_REGISTERS).sum();
+        let words = |tensor: usize| (self.operands[tensor].vector * problem.tensors[tensor].dtype.size()).div_ceil(4);
+        let passes = |tensor: usize| self.thread_map(tensor, &problem.tensors[tensor].order).passes();
+        let held: usize = held.map(|tensor| passes(tensor) * words(tensor) + LOADER_REGISTERS).sum();
         sum_registers(problem, self.math, self.each) + factors + held + OTHER_REGISTERS
     }
 

@@ -214,3 +214,22 @@ fn a_long_product_cuts_its_axes_evenly_and_gives_long_sums_a_block_each() {
     let Some(Operation::Kernel(fallback)) = model.operations(&route).unwrap().pop() else { panic!("{route:?}") };
     assert_eq!((route.estimate.family, fallback.fewest_blocks), ("bf16x3", Some(0)));
 }
+
+#[test]
+fn an_operand_that_threads_share_unevenly_leaves_room_for_the_sums() {
+    // Short odd axes leave most threads without an element, and the others hold the more.
+    let extents = [('a', 5), ('b', 58), ('c', 5), ('d', 13), ('e', 11), ('f', 29), ('g', 1024), ('h', 5)];
+    let (model, product) = (Model::new(Hardware::example(90)), step("agbfhc,dgfeh->badce", &extents, DType::BF16));
+    let schedule = crate::backend::cuda::quote::tensor_schedule(&product, Math::Half).split(22, 1);
+    let mut checked = 0;
+    for choice in search(&product, (Math::Half, &schedule), &model.hardware, 40) {
+        let (problem, mut held) = (choice.problem(&product), 0);
+        let tiling = Tiling::new(&problem, &choice.knobs, &model.hardware).unwrap();
+        for tensor in [A, B].into_iter().filter(|&tensor| tiling.operands[tensor].via_registers) {
+            held += tiling.thread_map(tensor, &problem.tensors[tensor].order).passes();
+        }
+        assert!(held + 4 * tiling.each.iter().product::<usize>() < 224, "{tiling:?}");
+        checked += usize::from(held > 0);
+    }
+    assert!(checked > 10, "{checked}");
+}
