@@ -148,8 +148,7 @@ pub(super) fn quotes(group: &Group, library: bool, hardware: &Hardware, limits: 
     quotes
 }
 
-/// The best quote of the tile kernel after these copies, whether or not their tensors have flaws. Its price
-/// leaves the copies out.
+/// The best quote of the tile kernel after these copies, whether or not their tensors have flaws.
 pub(super) fn tiles_after(step: &Step, copies: Copies, hardware: &Hardware, limits: &Limits) -> Option<Quote> {
     let (packed, mut quotes) = (pack::pack(step, copies)?, Quotes::new());
     Pricer { step, hardware, limits }.add_tensor(
@@ -158,7 +157,9 @@ pub(super) fn tiles_after(step: &Step, copies: Copies, hardware: &Hardware, limi
         tile::math(&packed.product, hardware)?,
         &mut quotes,
     );
-    quotes.into_iter().min_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds))
+    let mut best = quotes.into_iter().min_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds))?;
+    best.estimate.seconds += packed.copying_seconds(limits);
+    Some(best)
 }
 
 /// The library's quotes for a matrix product, however they compare with the others.

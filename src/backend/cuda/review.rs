@@ -1,19 +1,20 @@
 //! A second look at the quotes for a large product whose layouts are awkward.
 //!
 //! Rough prices miss by a factor of two and more there, and a wrong choice costs far more than a search. So the tile
-//! kernel, the patch kernel and the portable ones are priced by their own models, after every set of copies that could
-//! win. That takes a few milliseconds on several threads, and is only done for the groups that a plan keeps.
+//! kernel, the patch kernel and the portable ones are priced by their own models, after the sets of copies that promise
+//! most. That takes a few milliseconds, and is only done for the groups that a plan keeps. A first call waits for it, so
+//! copies keep their rough prices: a search for each would take ten times as long.
 
 use super::hardware::LAUNCH_SECONDS;
-use super::pack;
+use super::pack::{self, Packed};
 use super::quote::{self, Copies, Engine, LIBRARY_GAIN, MINOR_SHARE, PATCH_FAMILY, Quote, Quotes};
-use super::route::{Model, Route};
+use super::route::{Model, Route, beside};
 use super::tile::Math;
 use super::{gemm, tile};
+use crate::backend::gpu::quote::streaming_seconds;
 use crate::backend::gpu::schedule::{bytes, is_minor, leaders};
 use crate::backend::gpu::timing::LINE;
 use crate::backend::gpu::{self, Schedule, parts};
-use crate::parallel::{default_threads, in_parallel};
 use crate::program::{ALIGNMENT, Access, Estimate, Group, Role, Step};
 
 /// A step is reviewed if its bytes alone take this long.
@@ -37,14 +38,17 @@ fn realism(family: &str) -> f64 {
 /// A portable quote is searched if its rough price is at most this many times the best.
 const MOST_ROUGH_EXCESS: f64 = 2.0;
 
-/// The best tiling tries splits of its sum with these multiples of its parts, if that has so many positions or is split.
+/// A tiling that wins tries splits of its sum with these multiples of its parts, if that has so many positions or is split.
 const OTHER_PARTS: [f64; 4] = [0.5, 0.7, 1.4, 2.0];
 const LEAST_SPLIT_LENGTH: usize = 1024;
 
+/// Tiles are searched after at most so many other sets of copies.
+const MOST_TILE_SEARCHES: usize = 3;
+
 /// No kernel comes closer than this to the time of its bytes on an awkward layout.
 const LEAST_EXCESS: f64 = 1.15;
-/// The patch kernel gathers its fragments, and so reaches at most this share of the peak of 16-bit tensor cores.
-const GATHERED_SHARE: f64 = 0.25;
+/// The patch kernel gathers its fragments, and so reaches at most these shares of the peak: in 16 bits, and in wider dtypes.
+const GATHERED_SHARES: [f64; 2] = [0.25, 0.75];
 
 fn tensors(step: &Step) -> [&Access; 3] {
     [&step.inputs[0].access, &step.inputs[1].access, &step.output]
@@ -74,14 +78,6 @@ fn transposes(step: &Step, input: &Access) -> bool {
 fn is_widened(step: &Step, input: &Access) -> bool {
     let is_summed = pack::fastest_axis(input).is_some_and(|axis| step.role(axis) == Role::Summed);
     input.dtype.is_byte() && !(is_summed && tile::bytes::has_pairs(step))
-}
-
-/// A quote that is yet to be made.
-#[derive(Clone, Copy)]
-enum Candidate<'a> {
-    Given(&'a Quote),
-    Tiles(Copies),
-    Patches(Copies),
 }
 
 impl Model {
@@ -136,85 +132,85 @@ impl Model {
         best.filter(|route| route.estimate.seconds < tiles.estimate.seconds)
     }
 
+    /// The rough time that the copies of `packed` add.
+    fn copying_seconds(&self, packed: &Packed) -> f64 {
+        packed.before.iter().chain(&packed.after).map(|copy| beside(streaming_seconds(copy, &self.limits))).sum()
+    }
+
     /// The patch kernel's quote after these copies.
     fn patch_quote(&self, step: &Step, copies: Copies) -> Option<Quote> {
         let packed = pack::pack(step, copies)?;
         let (seconds, math, schedule) = tile::patch::quote(&packed.product, &self.hardware)?;
-        let (_, total, workspace) = pack::split(&packed.product, schedule.parts(), packed.bytes)?;
-        let own = Estimate { family: PATCH_FAMILY, seconds, workspace };
-        Some(Quote {
-            estimate: self.around(&packed, own, [], total)?.estimate,
-            engine: Engine::Patch { copies, math, schedule },
-        })
+        let (.., workspace) = pack::split(&packed.product, schedule.parts(), packed.bytes)?;
+        let estimate = Estimate { family: PATCH_FAMILY, seconds: seconds + self.copying_seconds(&packed), workspace };
+        Some(Quote { estimate, engine: Engine::Patch { copies, math, schedule } })
     }
 
-    /// A candidate at the price that its kernel's own model gives. The library has no such model.
-    fn searched(&self, step: &Step, candidate: Candidate<'_>) -> Option<Quote> {
-        let mut quote = match candidate {
-            Candidate::Given(quote) => quote.clone(),
-            Candidate::Tiles(copies) => quote::tiles_after(step, copies, &self.hardware, &self.limits)?,
-            Candidate::Patches(copies) => return self.patch_quote(step, copies),
-        };
-        let group = Group::single(step.clone());
-        quote.estimate.seconds = match &quote.engine {
+    /// A quote at the price that its kernel's own model gives. The library has no such model.
+    fn searched(&self, step: &Step, quote: &Quote) -> Option<Quote> {
+        let seconds = match &quote.engine {
             Engine::Portable(schedule) => {
-                let best = gpu::candidates(&group, schedule, &self.limits, 1).first()?.estimate();
+                let best = gpu::candidates(&Group::single(step.clone()), schedule, &self.limits, 1).first()?.estimate();
                 realism(best.family) * best.seconds
             }
-            Engine::Tensor { .. } => self.own_routes(&group, &quote, 1).first()?.estimate.seconds,
+            Engine::Tensor { copies, math, schedule, .. } => {
+                let (packed, none) = (pack::pack_for(step, *copies, *math)?, [false; 3]);
+                let product = if *copies == none { step } else { &packed.product };
+                let engine = Engine::Tensor { copies: none, optional: none, math: *math, schedule: schedule.clone() };
+                let routes = self.own_routes(&Group::single(product.clone()), &Quote { engine, ..*quote }, 1);
+                routes.first()?.estimate.seconds + self.copying_seconds(&packed)
+            }
             _ => return None,
         };
-        Some(quote)
+        Some(Quote { estimate: Estimate { seconds, ..quote.estimate }, engine: quote.engine.clone() })
     }
 
-    fn all_searched(&self, step: &Step, candidates: &[Candidate<'_>]) -> Vec<Option<Quote>> {
-        in_parallel(default_threads(), candidates.len(), |at| self.searched(step, candidates[at]))
-    }
-
-    /// About the least time that the candidate can take. Only bf16x3 may be faster, and rough prices find that.
-    fn bound(&self, step: &Step, candidate: Candidate<'_>) -> f64 {
-        let (moving, busy) = (self.moving_seconds(step), self.arithmetic_seconds(step));
-        let (copies, busy) = match candidate {
-            Candidate::Given(_) => return 0.0,
-            Candidate::Patches(copies) if step.output.dtype.size() == 2 => (copies, busy / GATHERED_SHARE),
-            Candidate::Tiles(copies) | Candidate::Patches(copies) => (copies, busy),
-        };
-        let copying = (0..3).filter(|&t| copies[t]).map(|t| 2.0 * moving[t] + LAUNCH_SECONDS).sum::<f64>();
-        LEAST_EXCESS * (busy.max(moving.iter().sum()) + copying)
+    /// The quotes of tiles after each set of copies but those of `first`, by their rough prices.
+    fn tile_quotes(&self, step: &Step, first: &Quote) -> Vec<Quote> {
+        let is_new = |copies: &Copies| !matches!(first.engine, Engine::Tensor { copies: own, .. } if own == *copies);
+        let quote = |copies| quote::tiles_after(step, copies, &self.hardware, &self.limits);
+        let mut quotes: Vec<Quote> = pack::all_copies().filter(is_new).filter_map(quote).collect();
+        quotes.sort_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds));
+        quotes
     }
 
     /// `rough` at corrected prices, and the quotes that may beat the `first` of them. `None` if that is the library's.
     pub fn review(&self, step: &Step, first: &Quote, mut rough: Quotes, library: bool) -> Option<Quotes> {
-        if matches!(first.engine, Engine::Library { .. }) {
-            return None;
-        }
-        let (moving, price) = (self.moving_seconds(step), first.estimate.seconds);
-        let is_large = |tensor: usize| moving[tensor] > MINOR_SHARE * moving.iter().sum::<f64>();
-        let large_copies = |copies: &Copies| (0..3).filter(|&tensor| copies[tensor] && is_large(tensor)).count();
-        // The patch kernel is for layouts as they are, and gets at most one large copy.
-        let kernels = |large: fn(usize) -> bool| {
-            let masks = pack::all_copies().filter(move |copies| large(large_copies(copies)));
-            let patches = masks.clone().filter(|copies| large_copies(copies) <= 1);
-            patches.map(Candidate::Patches).chain(masks.map(Candidate::Tiles))
-        };
+        let (mut found, price) = (vec![self.searched(step, first)?], first.estimate.seconds);
+        let (own, moving) = (found[0].estimate.seconds, self.moving_seconds(step));
+        let least = |found: &[Quote]| found.iter().map(|quote| quote.estimate.seconds).fold(own, f64::min);
         let is_close = |quote: &&Quote| {
             let seconds = quote.estimate.seconds;
             matches!(quote.engine, Engine::Portable(_)) && price < seconds && seconds <= MOST_ROUGH_EXCESS * price
         };
-        let given = [first].into_iter().chain(rough.iter().filter(is_close)).map(Candidate::Given);
-        let found = self.all_searched(step, &Vec::from_iter(given.chain(kernels(|large| large == 0))));
-        let own = found[0].as_ref()?.estimate.seconds;
-        let mut found: Vec<Quote> = found.into_iter().skip(1).flatten().collect();
-        let least = |found: &[Quote]| found.iter().map(|quote| quote.estimate.seconds).fold(own, f64::min);
+        found.extend(rough.iter().filter(is_close).filter_map(|quote| self.searched(step, quote)));
 
-        let hopeful = kernels(|large| large > 0).filter(|&candidate| self.bound(step, candidate) < least(&found));
-        found.extend(self.all_searched(step, &Vec::from_iter(hopeful)).into_iter().flatten());
+        for quote in self.tile_quotes(step, first).iter().take(MOST_TILE_SEARCHES) {
+            if quote.estimate.seconds < least(&found) {
+                found.extend(self.searched(step, quote));
+            }
+        }
 
-        let tiles = found.iter().filter(|quote| matches!(quote.engine, Engine::Tensor { .. }));
-        let best = tiles.min_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds));
+        // The patch kernel takes the tensors as they are, or with a minor input copied, or with one large tensor too.
+        let minor = [0, 1, 2].map(|t| t < 2 && moving[t] <= MINOR_SHARE * moving.iter().sum::<f64>());
+        let busy = self.arithmetic_seconds(step) / GATHERED_SHARES[usize::from(step.output.dtype.size() > 2)];
+        let mut patch = |copies: Copies| {
+            let copying = (0..3).filter(|&t| copies[t]).map(|t| 2.0 * moving[t] + LAUNCH_SECONDS).sum::<f64>();
+            let is_hopeful = LEAST_EXCESS * (busy.max(moving.iter().sum()) + copying) < least(&found);
+            let quote = is_hopeful.then(|| self.patch_quote(step, copies)).flatten();
+            let seconds = quote.as_ref().map_or(f64::INFINITY, |quote| quote.estimate.seconds);
+            found.extend(quote);
+            seconds
+        };
+        let plain = patch([false; 3]);
+        let copies_minor = minor.contains(&true) && patch(minor) < plain;
+        for tensor in (0..3).filter(|&t| !minor[t]) {
+            patch([0, 1, 2].map(|t| t == tensor || (copies_minor && minor[t])));
+        }
+
+        let best = found.iter().min_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds));
         let splits = best.map(|quote| other_splits(step, quote)).unwrap_or_default();
-        let splits = Vec::from_iter(splits.iter().map(Candidate::Given));
-        found.extend(self.all_searched(step, &splits).into_iter().flatten());
+        found.extend(splits.iter().filter_map(|quote| self.searched(step, quote)));
 
         // A quote that a profile ranks after the first stays there.
         let excess = |seconds: f64| (seconds / price).max(price / seconds);
@@ -223,15 +219,15 @@ impl Model {
             let libraries = quote::libraries(step, &self.hardware, &self.limits);
             rough.extend(libraries.filter(|quote| LIBRARY_GAIN * quote.estimate.seconds < least(&found)));
         }
-        rough.extend(found);
+        rough.extend(found.into_iter().skip(1));
         Some(rough)
     }
 }
 
 /// A quote of the tile kernel with other numbers of parts. The rough price chose those without knowing the tiling.
 fn other_splits(step: &Step, quote: &Quote) -> Vec<Quote> {
-    let Engine::Tensor { copies, math, schedule, .. } = &quote.engine else { return Vec::new() };
-    let is_long = schedule.parts() > 1 || schedule.length() >= LEAST_SPLIT_LENGTH;
+    let Engine::Tensor { copies, optional, math, schedule } = &quote.engine else { return Vec::new() };
+    let is_long = *math != Math::Bytes && (schedule.parts() > 1 || schedule.length() >= LEAST_SPLIT_LENGTH);
     let Some(packed) = pack::pack(step, *copies).filter(|_| is_long) else { return Vec::new() };
     let longest = quote::longest_sum(&packed.product, *math);
     let parts = OTHER_PARTS.map(|factor| ((factor * schedule.parts() as f64).round() as usize).max(1));
@@ -242,7 +238,7 @@ fn other_splits(step: &Step, quote: &Quote) -> Vec<Quote> {
     let with = |schedule: Schedule| {
         let bytes = parts::bytes(&packed.product, schedule.parts()).checked_next_multiple_of(256)?;
         let workspace = (quote.estimate.workspace - own).checked_add(bytes)?;
-        let engine = Engine::Tensor { copies: *copies, optional: *copies, math: *math, schedule };
+        let engine = Engine::Tensor { copies: *copies, optional: *optional, math: *math, schedule };
         Some(Quote { estimate: Estimate { workspace, ..quote.estimate }, engine })
     };
     splits.into_iter().filter_map(with).collect()

@@ -52,10 +52,13 @@ const LEAST_PATCHED_SECONDS: f64 = 4e-6;
 /// On an H200 portable kernels lost this many times as much to a plain copy as their models said.
 const PORTABLE_COPY_HOPE: f64 = 2.0;
 
-/// On an H200 a copy or a merge beside a product added this many times its modelled time, less a launch that the kernel
-/// before it hides.
-const SIDE_FACTOR: f64 = 1.14;
-const HIDDEN_SECONDS: f64 = 3.2e-6;
+/// What a copy or a merge with this modelled time adds to a product. On an H200 it took somewhat longer than that, but the
+/// kernel before it hid its launch.
+pub(super) fn beside(seconds: f64) -> f64 {
+    const FACTOR: f64 = 1.14;
+    const HIDDEN_SECONDS: f64 = 3.2e-6;
+    (FACTOR * seconds - HIDDEN_SECONDS).max(0.0)
+}
 
 /// The cost model. It needs no card.
 pub(crate) struct Model {
@@ -306,7 +309,7 @@ impl Model {
             // A merge stays with the reduce family, since the others would have a kernel for each number of parts.
             let routes = self.portable(&Group::single(step), &schedule, 1, |family| !is_merge || family == "reduce");
             let route = routes.into_iter().next()?;
-            estimate.seconds += (SIDE_FACTOR * route.estimate.seconds - HIDDEN_SECONDS).max(0.0);
+            estimate.seconds += beside(route.estimate.seconds);
             parts.extend(route.parts);
         }
         parts.splice(packed.before.len()..packed.before.len(), core);

@@ -62,7 +62,7 @@ pub(crate) fn multiplies(step: &Step, hardware: &Hardware) -> bool {
     step.inputs.len() == 2 && Problem::new(step, hardware).is_some()
 }
 
-/// A schedule that suits the kernel, and about the time that it takes by that, with no second pass. `None` if the
+/// A schedule that suits the kernel, and about the time that it takes by that, with any second pass. `None` if the
 /// kernel cannot run `step`, whose tensors are aligned.
 pub(crate) fn quote(step: &Step, hardware: &Hardware) -> Option<(f64, Math, Schedule)> {
     let problem = Problem::new(step, hardware)?;
@@ -70,9 +70,7 @@ pub(crate) fn quote(step: &Step, hardware: &Hardware) -> Option<(f64, Math, Sche
     let direct = |form: Form| search.prefers_direct().then(|| search.grow(form, true)).flatten();
     let starts = FORMS[..QUOTED_FORMS].iter().filter_map(|&form| direct(form).or_else(|| search.grow(form, false)));
     let best = search.climb(starts.min_by(|x, y| x.seconds.total_cmp(&y.seconds))?, QUOTED_MOVES);
-    let patching = Patching::new(&problem, &best.knobs, hardware)?;
-    let seconds = best.seconds - cost::merging_seconds(&problem, &patching, hardware);
-    Some((seconds, problem.math, schedule(&problem, &patching)))
+    Some((best.seconds, problem.math, schedule(&problem, &Patching::new(&problem, &best.knobs, hardware)?)))
 }
 
 /// The best few knobs of a search in every form, with bank conflicts guessed.
