@@ -148,8 +148,7 @@ fn routes_that_call(function: &str, model: &Model, rng: &mut Rng) -> (Step, Vec<
 
 /// The library route with the fewest copies, whatever its price.
 pub(super) fn library_route(model: &Model, step: &Step) -> Option<Route> {
-    (0..8).find_map(|mask| {
-        let copies = [1, 2, 4].map(|bit| mask & bit != 0);
+    pack::all_copies().find_map(|copies| {
         pack::pack(step, copies).filter(|packed| gemm::suits(&packed.product, &model.hardware))?;
         model.library(step, copies, 0)
     })
@@ -262,7 +261,11 @@ fn the_model_picks_the_family_that_suits() {
     assert_eq!(best(&model, step("fbea,cedf->dcba", &shallow, BF16)).estimate.family, "library");
     let skinny = step("adb,cd->cba", &[('a', 400), ('b', 400), ('c', 24), ('d', 400)], F16);
     // Only its small result may be copied.
-    assert!(matches!(best(&model, skinny).parts[0], Part::Tile(..) | Part::Patch(_)));
+    let parts = best(&model, skinny).parts;
+    assert!(matches!(
+        parts[..],
+        [Part::Tile(..) | Part::Patch(_)] | [Part::Tile(..) | Part::Patch(_), Part::Kernels(_)]
+    ));
     // The library would not split this sum, and take twenty times as long.
     let odd = best(&model, step("ij,jk->ik", &[('i', 232), ('j', 7586), ('k', 228)], BF16));
     assert!(odd.estimate.family == "tensor", "{odd:?}");
