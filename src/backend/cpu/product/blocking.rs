@@ -212,6 +212,12 @@ impl<'a> Cutter<'a> {
         Cutter { plan, step, tensors, totals, orders, read_once, disagree }
     }
 
+    /// Whether a line for each element of the result is little beside the bytes of `input`.
+    fn scatters_result(&self, input: usize) -> bool {
+        let [read, written] = [input, C].map(|tensor| self.step.elements(self.tensors[tensor]));
+        written.saturating_mul(SCATTERED_DIVISOR * LINE) <= read.saturating_mul(self.plan.work.size())
+    }
+
     /// Gives a bundle blocks of about `most` elements, in multiples of `unit`, and returns their size.
     fn shape(&mut self, at: usize, most: usize, unit: usize) -> usize {
         let (along, lanes, size) = (self.plan.along, self.plan.lanes(), self.plan.work.size());
@@ -220,15 +226,9 @@ impl<'a> Cutter<'a> {
             (true, _) => lanes,
             (false, _) => (LINE / size).min(most),
         };
-        let [first, second] = self.orders[at].map(|tensor| self.step.elements(self.tensors[tensor]));
         let second_bytes = match at {
             // A small result may take a line for each element, so that the input's runs stay long and its blocks equal.
-            ROWS | COLUMNS
-                if self.orders[at][1] == C
-                    && second.saturating_mul(SCATTERED_DIVISOR * LINE) <= first.saturating_mul(size) =>
-            {
-                0
-            }
+            ROWS | COLUMNS if self.orders[at][1] == C && self.scatters_result(self.orders[at][0]) => 0,
             // A batch of large matrices takes no more than it must.
             BATCH if along == VectorAxis::Batch => 0,
             // Two large tensors that disagree share a long block evenly.
@@ -367,5 +367,36 @@ impl<'a> Cutter<'a> {
         };
         let height = if self.read_once[A] && m <= FEW_USES { m } else { room / element / depth.max(width) };
         self.shape(ROWS, height.clamp(unit, most), unit);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::cpu::isa::Isa;
+    use crate::backend::cpu::product::all;
+    use crate::backend::cpu::tests::product;
+    use crate::types::DType;
+
+    #[test]
+    fn only_a_small_transposed_result_is_written_in_parts_of_lines() {
+        // The blocks of `cab,c->ba` whose vectors run along `b`, as the input does. The result is contiguous along `a`.
+        let blocks = |terms: usize| {
+            let step = product(DType::F32, &[1000, 64, terms], 2, &[&[1, 1000, 64_000], &[0, 0, 1], &[64, 1, 0]]);
+            let mut blocks = Vec::new();
+            all(Isa::best(), &step, &mut |plan| {
+                if let [first, second] = &plan.tilings[COLUMNS].cuts[..]
+                    && (plan.along, first.axis) == (VectorAxis::Columns, 0)
+                {
+                    blocks.push([first.block, second.block]);
+                }
+            });
+            assert!(!blocks.is_empty());
+            blocks
+        };
+        let line = LINE / size_of::<f32>();
+        let [scattered, whole] = [0, 1].map(|fewer| blocks(SCATTERED_DIVISOR * line - fewer));
+        assert!(scattered.iter().all(|&[_, across]| across < line), "{scattered:?}");
+        assert!(whole.iter().all(|&[_, across]| across >= line), "{whole:?}");
     }
 }

@@ -168,7 +168,7 @@ fn branched(rng: &mut Rng, expression: Pointwise) -> Pointwise {
 }
 
 /// A sum of products of tensors with these strides. The last is the output.
-fn product(dtype: DType, extents: &[usize], kept: usize, strides: &[&[isize]]) -> Step {
+pub(super) fn product(dtype: DType, extents: &[usize], kept: usize, strides: &[&[isize]]) -> Step {
     let mut accesses: Vec<_> = strides.iter().enumerate().map(|(t, &s)| access(t, dtype, s.into())).collect();
     let output = accesses.pop().unwrap();
     Step::new(extents.into(), kept, accesses.into_iter().map(Input::plain), output)
