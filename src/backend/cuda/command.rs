@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::card::Card;
 use super::cublas::Matmul;
 use super::kernels::Function;
-use super::operation::{Argument, Operation};
+use super::operation::{Argument, Operation, Persistence};
 use super::tensor_map::TensorMap;
 use crate::backend::gpu::generic::table::TABLE_BYTES;
 use crate::error::Result;
@@ -48,9 +48,12 @@ pub(crate) fn prepare(card: &'static Card, operations: Vec<Vec<Operation>>) -> V
         }
         Operation::Kernel(launch) => Ok(functions.next().transpose()?.map(|function| {
             let (as_structure, resident) = (!launch.code.is_tree(), function.resident_blocks);
-            let is_shared = resident > card.context.hardware.multiprocessors;
-            let wanted = launch.fewest_blocks.map(|fewest| if is_shared { fewest.max(resident) } else { resident });
-            let blocks = wanted.map_or(launch.blocks, |wanted| wanted.min(launch.blocks));
+            let is_persistent = match launch.persistence {
+                Persistence::Never => false,
+                Persistence::IfAlone => resident <= card.context.hardware.multiprocessors,
+                Persistence::Always => true,
+            };
+            let blocks = if is_persistent { resident.min(launch.blocks) } else { launch.blocks };
             Command::Kernel {
                 function,
                 blocks: blocks as u32,

@@ -93,13 +93,20 @@ pub(crate) enum Argument {
     Value(Parameter),
 }
 
+/// When a launch starts only the blocks that the card holds at once, each of which then takes several work items.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Persistence {
+    Never,
+    /// If each block has a multiprocessor to itself.
+    IfAlone,
+    Always,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct KernelLaunch {
     pub code: Code,
     pub blocks: usize,
-    /// For a kernel whose blocks take any number of work items: the fewest blocks to start, if several share a multiprocessor.
-    /// The card's own limit applies above that, and `blocks` above both.
-    pub fewest_blocks: Option<usize>,
+    pub persistence: Persistence,
     pub arguments: Vec<Argument>,
     /// More arguments, if the kernel uses the tensor memory accelerator. It ignores one that is missing.
     pub maps: Option<Box<[Option<TensorMap>]>>,
@@ -109,7 +116,7 @@ pub(crate) struct KernelLaunch {
 
 impl KernelLaunch {
     pub fn new(code: Code, blocks: usize, arguments: Vec<Argument>) -> KernelLaunch {
-        KernelLaunch { code, blocks, fewest_blocks: None, arguments, maps: None, table: Box::default() }
+        KernelLaunch { code, blocks, persistence: Persistence::Never, arguments, maps: None, table: Box::default() }
     }
 
     /// The launch of a kernel tree, where `place` tells what each of its buffers stands for.

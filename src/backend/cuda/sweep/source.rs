@@ -5,6 +5,7 @@ use std::fmt::Write;
 use super::{BATCH_AXES, COPYING_REGISTERS, Operand, Tiling, has_pairs, loads_pairs, operands};
 use crate::backend::cuda::operation::{Argument, Code, KernelLaunch};
 use crate::backend::cuda::text::{emit, list};
+use crate::backend::cuda::tile::PRELUDE;
 use crate::backend::gpu::kernel::Function;
 use crate::backend::gpu::{Parameter, print};
 use crate::program::sweep::{RowState, Swept};
@@ -27,8 +28,7 @@ impl Source {
         let parameters = list((0..self.maps).map(|at| format!("const __grid_constant__ TensorMap map{at}")));
         let maps = list((0..self.maps).map(|at| format!("&map{at}")));
         let parts = [
-            include_str!("../tile/kernel/ptx.cuh"),
-            include_str!("../tile/kernel/elements.cuh"),
+            PRELUDE,
             include_str!("../tile/kernel/mbarrier.cuh"),
             include_str!("../tile/kernel/loader_tma.cuh"),
             include_str!("../tile/kernel/wgmma.cuh"),

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::atom::{Atom, Math};
-use super::kernel::warp_atom;
+use super::kernel::{PRELUDE, warp_atom};
 use crate::backend::cuda::hardware::Hardware;
 use crate::backend::cuda::operation::{Argument, Code, KernelLaunch};
 use crate::backend::gpu::Parameter;
@@ -48,7 +48,7 @@ impl Signature {
     }
 
     pub fn source(&self) -> String {
-        let mut text = [include_str!("kernel/ptx.cuh"), include_str!("kernel/elements.cuh")].concat();
+        let mut text = PRELUDE.to_owned();
         let index = if self.is_wide { "long long" } else { "int" };
         _ = writeln!(
             text,

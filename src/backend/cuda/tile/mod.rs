@@ -28,12 +28,12 @@ pub(crate) mod weights;
 
 pub(crate) use atom::Math;
 pub(crate) use jump::strided;
-pub(crate) use kernel::{ENTRY, Spec, source};
+pub(crate) use kernel::{ENTRY, PRELUDE, Spec, source};
 pub(crate) use problem::{holds_prologue, leading_vector, math, takes_pairs};
 pub(crate) use search::{Choice, search};
 
 use super::hardware::Hardware;
-use super::operation::{Code, KernelLaunch};
+use super::operation::{Code, KernelLaunch, Persistence};
 use crate::program::Step;
 use atom::Atom;
 use bf16x3::Gate;
@@ -63,6 +63,6 @@ pub(crate) fn launch(step: &Step, choice: &Choice, gate: Option<Gate>, hardware:
     let steps = tiling.count(problem, true).div_ceil(split_k);
     // The blocks of a fallback mostly end at once, so it starts as few as it can.
     let is_persistent = steps <= LONGEST_PERSISTENT || gate.is_some_and(|gate| gate.fallback);
-    let fewest_blocks = Some(if is_persistent { 0 } else { blocks });
-    Some(KernelLaunch { maps, fewest_blocks, ..KernelLaunch::new(Code::Tile(Box::new(spec)), blocks, arguments) })
+    let persistence = if is_persistent { Persistence::Always } else { Persistence::IfAlone };
+    Some(KernelLaunch { maps, persistence, ..KernelLaunch::new(Code::Tile(Box::new(spec)), blocks, arguments) })
 }

@@ -9,12 +9,6 @@ use super::{Dialect, Unrolling};
 use crate::backend::gpu::kernel::{Array, Function, Kernel, MatrixOp, Op, Space, Transfer, Ty};
 use crate::types::DType;
 
-/// From sm_90 on, a kernel may start before the writes of the one ahead of it have landed, and so first waits for them. A
-/// compiler may move a load above this wait if it takes the data for constant. So no pointer is `__restrict__`, and no load is
-/// `__ldg`.
-const AWAIT_PREVIOUS: &str =
-    "#if __CUDA_ARCH__ >= 900\n  asm volatile(\"griddepcontrol.wait;\" ::: \"memory\");\n#endif\n";
-
 /// Unlike `isnan`, this comparison merges with one beside it, so that a maximum that keeps NaN takes two instructions.
 const IS_NAN: &str = "template <class T> __device__ __forceinline__ bool is_nan(T x) { return x != x; }\n";
 
@@ -99,13 +93,13 @@ pub(crate) fn source(kernel: &Kernel) -> String {
     let table = (kernel.table > 0).then(|| "const __grid_constant__ Table table".into());
     let signature = buffers.chain(parameters).chain(table).collect::<Vec<_>>().join(", ");
     let resident = kernel.resident_blocks.map_or(String::new(), |blocks| format!(", {blocks}"));
-    let mut text = dialect.helpers.concat();
+    let mut text = include_str!("await_previous.cuh").to_owned() + &dialect.helpers.concat();
     if kernel.table > 0 {
         text += &format!("struct Table {{ {} at[{}]; }};\n", name(kernel.index), kernel.table);
     }
     text += &format!("extern \"C\" __global__ void __launch_bounds__({}{resident})\n", kernel.threads);
     text += &format!("{}({signature}) {{\n", kernel.name);
-    text += AWAIT_PREVIOUS;
+    text += "  await_previous();\n";
     text += &format!("  const {} thread = threadIdx.x, block = blockIdx.x;\n", name(kernel.index));
     text += &format!("  __builtin_assume(threadIdx.x < {}u);\n", kernel.threads);
     if !kernel.arrays.is_empty() {

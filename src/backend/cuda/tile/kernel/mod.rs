@@ -36,8 +36,12 @@ pub(crate) const ENTRY: &str = "einfold_tile";
 
 pub(super) use self::mma::warp_atom;
 
-/// What every hand-written kernel of the family starts with.
-pub(super) const PRELUDE: &str = concat!(include_str!("ptx.cuh"), include_str!("elements.cuh"));
+/// What every hand-written kernel starts with.
+pub(crate) const PRELUDE: &str = concat!(
+    include_str!("../../../gpu/print/await_previous.cuh"),
+    include_str!("ptx.cuh"),
+    include_str!("elements.cuh")
+);
 
 /// A product with all its choices made, from which a kernel and its arguments follow.
 pub(super) struct Instance<'a> {

@@ -17,14 +17,5 @@ DEVICE int opaque(int value) {
     return value;
 }
 
-// Programmatic dependent launch lets a kernel start before the writes of the one ahead of it have landed. It must touch
-// no device memory until this function returns. No kernel lets the next start earlier still: that one's blocks would
-// crowd onto the multiprocessors that are free first.
-DEVICE void await_previous() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 // Orders this thread's ordinary writes to shared memory before accesses by `wgmma` and TMA, which use the async proxy.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -207,12 +207,12 @@ fn a_long_product_cuts_its_axes_evenly_and_gives_long_sums_a_block_each() {
     let (long, short) = (launch(2000), launch(40));
     let Code::Tile(spec) = &long.code else { panic!("{long:?}") };
     assert!(153usize.next_multiple_of(spec.tiling.tile[1]) <= 168, "{spec:?}");
-    assert_eq!([long.fewest_blocks, short.fewest_blocks], [Some(long.blocks), Some(0)]);
+    assert_eq!([long.persistence, short.persistence], [Persistence::IfAlone, Persistence::Always]);
 
     let square = step("ik,jk->ij", &[('i', 4096), ('j', 4096), ('k', 4096)], DType::F32);
     let route = best_within(&model, square, Allowance { workspace: 1 << 30, library: false });
     let Some(Operation::Kernel(fallback)) = model.operations(&route).unwrap().pop() else { panic!("{route:?}") };
-    assert_eq!((route.estimate.family, fallback.fewest_blocks), ("bf16x3", Some(0)));
+    assert_eq!((route.estimate.family, fallback.persistence), ("bf16x3", Persistence::Always));
 }
 
 #[test]
