@@ -25,9 +25,9 @@ pub(crate) struct Packed {
 }
 
 impl Packed {
-    /// The rough time of the copies.
-    pub fn copying_seconds(&self, limits: &Limits) -> f64 {
-        self.before.iter().chain(&self.after).map(|copy| gpu::quote::streaming_seconds(copy, limits)).sum()
+    /// The rough time of each copy.
+    pub fn copying_seconds(&self, limits: &Limits) -> impl Iterator<Item = f64> {
+        self.before.iter().chain(&self.after).map(|copy| gpu::quote::streaming_seconds(copy, limits))
     }
 }
 

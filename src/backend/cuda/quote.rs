@@ -158,7 +158,7 @@ pub(super) fn tiles_after(step: &Step, copies: Copies, hardware: &Hardware, limi
         &mut quotes,
     );
     let mut best = quotes.into_iter().min_by(|x, y| x.estimate.seconds.total_cmp(&y.estimate.seconds))?;
-    best.estimate.seconds += packed.copying_seconds(limits);
+    best.estimate.seconds += packed.copying_seconds(limits).sum::<f64>();
     Some(best)
 }
 
@@ -253,7 +253,7 @@ impl Pricer<'_> {
                 continue;
             }
             let Some(packed) = pack::pack(step, copies) else { continue };
-            let copying = packed.copying_seconds(self.limits);
+            let copying: f64 = packed.copying_seconds(self.limits).sum();
             let first = quotes.len();
             if library {
                 self.add_library(&packed, copies, quotes);

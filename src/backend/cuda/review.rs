@@ -11,7 +11,6 @@ use super::quote::{self, Copies, Engine, LIBRARY_GAIN, MINOR_SHARE, PATCH_FAMILY
 use super::route::{Model, Route, beside};
 use super::tile::Math;
 use super::{gemm, tile};
-use crate::backend::gpu::quote::streaming_seconds;
 use crate::backend::gpu::schedule::{bytes, is_minor, leaders};
 use crate::backend::gpu::timing::LINE;
 use crate::backend::gpu::{self, Schedule, parts};
@@ -133,8 +132,8 @@ impl Model {
     }
 
     /// The rough time that the copies of `packed` add.
-    fn copying_seconds(&self, packed: &Packed) -> f64 {
-        packed.before.iter().chain(&packed.after).map(|copy| beside(streaming_seconds(copy, &self.limits))).sum()
+    fn added_seconds(&self, packed: &Packed) -> f64 {
+        packed.copying_seconds(&self.limits).map(beside).sum()
     }
 
     /// The patch kernel's quote after these copies.
@@ -142,7 +141,7 @@ impl Model {
         let packed = pack::pack(step, copies)?;
         let (seconds, math, schedule) = tile::patch::quote(&packed.product, &self.hardware)?;
         let (.., workspace) = pack::split(&packed.product, schedule.parts(), packed.bytes)?;
-        let estimate = Estimate { family: PATCH_FAMILY, seconds: seconds + self.copying_seconds(&packed), workspace };
+        let estimate = Estimate { family: PATCH_FAMILY, seconds: seconds + self.added_seconds(&packed), workspace };
         Some(Quote { estimate, engine: Engine::Patch { copies, math, schedule } })
     }
 
@@ -158,7 +157,7 @@ impl Model {
                 let product = if *copies == none { step } else { &packed.product };
                 let engine = Engine::Tensor { copies: none, optional: none, math: *math, schedule: schedule.clone() };
                 let routes = self.own_routes(&Group::single(product.clone()), &Quote { engine, ..*quote }, 1);
-                routes.first()?.estimate.seconds + self.copying_seconds(&packed)
+                routes.first()?.estimate.seconds + self.added_seconds(&packed)
             }
             _ => return None,
         };
@@ -178,7 +177,7 @@ impl Model {
     pub fn review(&self, step: &Step, first: &Quote, mut rough: Quotes, library: bool) -> Option<Quotes> {
         let (mut found, price) = (vec![self.searched(step, first)?], first.estimate.seconds);
         let (own, moving) = (found[0].estimate.seconds, self.moving_seconds(step));
-        let least = |found: &[Quote]| found.iter().map(|quote| quote.estimate.seconds).fold(own, f64::min);
+        let least = |found: &[Quote]| found.iter().map(|quote| quote.estimate.seconds).fold(f64::INFINITY, f64::min);
         let is_close = |quote: &&Quote| {
             let seconds = quote.estimate.seconds;
             matches!(quote.engine, Engine::Portable(_)) && price < seconds && seconds <= MOST_ROUGH_EXCESS * price

@@ -107,8 +107,8 @@ impl Model {
         let aligned = step.as_aligned().map(Group::single);
         let (group, reviews) = (aligned.as_ref().unwrap_or(group), &self.reviews[usize::from(library)]);
         let quotes = reviews.get(group).unwrap_or_else(|| {
-            let first = self.rough_quote(group, Allowance { workspace: usize::MAX, library });
             let rough = quote::quotes(group, library, &self.hardware, &self.limits);
+            let first = self.best_rough(group, rough.clone(), Allowance { workspace: usize::MAX, library });
             let quotes = first.and_then(|first| self.review(&group.steps[0], &first, rough, library));
             reviews.insert(group.clone(), quotes.clone(), 1);
             quotes
@@ -135,7 +135,10 @@ impl Model {
 
     /// The best quote with no review, which is quick enough to compare orders and layouts.
     pub fn rough_quote(&self, group: &Group, allowance: Allowance) -> Option<Quote> {
-        let quotes = quote::quotes(group, allowance.library, &self.hardware, &self.limits);
+        self.best_rough(group, quote::quotes(group, allowance.library, &self.hardware, &self.limits), allowance)
+    }
+
+    fn best_rough(&self, group: &Group, quotes: Quotes, allowance: Allowance) -> Option<Quote> {
         allowance.cheapest(quotes, |quote| super::correction::rank(group, &quote.estimate, &self.hardware))
     }
 

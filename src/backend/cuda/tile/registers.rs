@@ -2,10 +2,10 @@
 
 use super::problem::{A, B, Problem};
 use super::tiling::{M, Math, N, Tiling};
+use crate::backend::gpu::timing::REGISTERS;
 
-/// CUDA's limits on the registers of a thread and of a multiprocessor, and the multiple in which a thread gets them.
+/// CUDA's limit on the registers of a thread, and the multiple in which it gets them.
 const THREAD_REGISTERS: usize = 255;
-const MULTIPROCESSOR_REGISTERS: usize = 65536;
 const REGISTER_GRANULE: usize = 8;
 
 /// The threads of a warpgroup.
@@ -30,7 +30,7 @@ const LOADER_REGISTERS: usize = 4;
 
 impl Tiling {
     /// An estimate of the registers that a thread needs.
-    fn registers(&self, problem: &Problem) -> usize {
+    pub(super) fn registers(&self, problem: &Problem) -> usize {
         let parts = 1 + usize::from(problem.compute.is_complex());
         let factors = match self.math {
             Math::Warpgroup | Math::Bf16x3 => 0,
@@ -46,19 +46,19 @@ impl Tiling {
         sum_registers(problem, self.math, self.each) + factors + held + OTHER_REGISTERS
     }
 
-    /// The blocks whose registers fit a multiprocessor.
-    pub(super) fn blocks_by_registers(&self, problem: &Problem) -> usize {
-        let each = Some(self.registers(problem)).filter(|&each| each <= THREAD_REGISTERS);
-        each.map_or(0, |each| MULTIPROCESSOR_REGISTERS / (self.threads() * each.next_multiple_of(REGISTER_GRANULE)))
+    /// The blocks that fit a multiprocessor, if a thread needs so many `registers`.
+    pub(super) fn blocks_by_registers(&self, registers: usize) -> usize {
+        let block = self.threads() * registers.next_multiple_of(REGISTER_GRANULE);
+        if registers <= THREAD_REGISTERS { REGISTERS / block } else { 0 }
     }
 
     /// The value of [`Tiling::producer`]. A tile of one step gains nothing from one.
-    pub(super) fn producer_registers(&self, problem: &Problem) -> Option<[usize; 2]> {
+    pub(super) fn producer_registers(&self, problem: &Problem, registers: usize) -> Option<[usize; 2]> {
         let wants_one = self.uses_tma() && self.blocks == 1 && self.count(problem, true) > 1;
         let (_, shares) = PRODUCERS.into_iter().find(|&(threads, _)| wants_one && threads == self.threads())?;
         // The assembler wants each instruction to fit the registers that a thread starts with.
-        let at_start = MULTIPROCESSOR_REGISTERS / (self.threads() + WARPGROUP);
-        (self.registers(problem) <= shares[1] && 4 * self.each[N] + INSTRUCTION_REGISTERS <= at_start).then_some(shares)
+        let at_start = REGISTERS / (self.threads() + WARPGROUP);
+        (registers <= shares[1] && 4 * self.each[N] + INSTRUCTION_REGISTERS <= at_start).then_some(shares)
     }
 }
 

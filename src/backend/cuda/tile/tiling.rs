@@ -174,9 +174,10 @@ impl Tiling {
         }
         let shared = tiling.operand_bytes() + tiling.staging_bytes(problem) + tiling.barrier_bytes();
         let by_memory = (hardware.shared_bytes + RESERVED_BYTES) / (shared + RESERVED_BYTES);
+        let registers = tiling.registers(problem);
         tiling.blocks =
-            by_memory.min(tiling.blocks_by_registers(problem)).min(MULTIPROCESSOR_THREADS / tiling.threads());
-        tiling.producer = tiling.producer_registers(problem);
+            by_memory.min(tiling.blocks_by_registers(registers)).min(MULTIPROCESSOR_THREADS / tiling.threads());
+        tiling.producer = tiling.producer_registers(problem, registers);
         (tiling.blocks > 0).then_some(tiling)
     }
 
