@@ -38,6 +38,8 @@ pub(crate) use report::{Mention, Table};
 pub(crate) use rows::Selection;
 #[cfg(feature = "cuda")]
 pub(crate) use step::Linear;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) use step::unsigned_pace;
 pub(crate) use step::{ALIGNMENT, Access, Epilogue, Input, Place, Step, pace};
 
 /// Where a temporary lies. Temporaries whose lives do not overlap share bytes.

@@ -38,7 +38,12 @@ pub(crate) struct Access {
 
 /// The key that sorts axes by their strides in one tensor: the fastest first, and those that it lacks last.
 pub(crate) fn pace(stride: isize) -> usize {
-    stride.unsigned_abs().wrapping_sub(1)
+    unsigned_pace(stride.unsigned_abs())
+}
+
+/// The [`pace`] of a stride of this magnitude.
+pub(crate) fn unsigned_pace(stride: usize) -> usize {
+    stride.wrapping_sub(1)
 }
 
 /// A load and its prologue.

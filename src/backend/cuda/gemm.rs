@@ -1,15 +1,14 @@
 //! The library family: steps that are strided batched matrix products, and their modelled time.
 
 use super::hardware::{Hardware, LAUNCH_SECONDS};
-use crate::backend::gpu::timing::overlapped;
+use crate::backend::gpu::timing::{SECTOR, overlapped};
 use crate::program::{ALIGNMENT, Access, Linear, Place, Role, Step};
 use crate::types::{DType, Precision};
 
 /// Longer sums in f32 are left to kernels that block them, as the error of one running sum grows with its length.
 const LONGEST_SUM: usize = 1 << 18;
 
-/// The bytes of a sector of the cache, and of the widest vector that the library's kernels load.
-const SECTOR_BYTES: usize = 32;
+/// The bytes of the widest vector that the library's kernels load.
 const VECTOR_BYTES: usize = 16;
 
 /// The side of the library's usual tile, the side to which it rounds a matrix up, and that for a narrow matrix.
@@ -158,7 +157,7 @@ impl Matrix {
 
     /// Whether some columns start inside a sector of the cache.
     fn is_misaligned(&self) -> bool {
-        self.columns > 1 && !(self.pitch * self.dtype.size()).is_multiple_of(SECTOR_BYTES)
+        self.columns > 1 && !(self.pitch * self.dtype.size()).is_multiple_of(SECTOR)
     }
 
     /// The bytes to which both ends of every column are aligned.

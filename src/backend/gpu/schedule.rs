@@ -5,6 +5,7 @@
 
 use smallvec::SmallVec;
 
+use super::timing::SECTOR;
 use crate::backend::gcd;
 use crate::program::{Access, Step};
 
@@ -53,10 +54,9 @@ const MINOR_INPUT: usize = 16;
 
 /// The reduced axis along which the elements of `access` share sectors of the cache, if it has one.
 fn dense_axis(step: &Step, access: &Access) -> Option<usize> {
-    const SECTOR_BYTES: usize = 32;
     let stride = |axis: &usize| access.strides[*axis].unsigned_abs();
     let fastest = (step.kept..step.extents.len()).filter(|axis| stride(axis) > 0).min_by_key(stride);
-    fastest.filter(|axis| stride(axis) == 1 || stride(axis) < SECTOR_BYTES / access.dtype.size())
+    fastest.filter(|axis| stride(axis) == 1 || stride(axis) < SECTOR / access.dtype.size())
 }
 
 pub(crate) fn bytes(step: &Step, access: &Access) -> usize {

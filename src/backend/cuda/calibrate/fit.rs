@@ -1,9 +1,8 @@
 //! Fits a profile to timings, and judges it on products that it was not fitted to.
 //!
-//! The weights of quotes are fitted apart from those of kernels, in the same way. Tilings and patchings compete, and so are
-//! fitted together. The parameters are the
-//! logarithms of each weight over its built-in value. So weights stay positive, and one that the timings say nothing about
-//! stays as it is.
+//! The weights of quotes are fitted apart from those of kernels, in the same way. Tilings and patchings compete, and so
+//! are fitted together. The parameters are the logarithms of each weight over its built-in value. So weights stay
+//! positive, and one that the timings say nothing about stays as it is.
 
 use super::sample::{Kind, Sample};
 use crate::backend::cuda::tile::weights::{BUILT_IN, Weights};

@@ -3,6 +3,7 @@
 use crate::backend::cuda::pack;
 use crate::backend::cuda::tile::Math;
 use crate::backend::gpu::schedule::leaders;
+use crate::backend::gpu::timing::SECTOR;
 use crate::program::{ALIGNMENT, Access, Role, Step};
 
 /// What a tensor's layout costs a tile kernel.
@@ -44,7 +45,6 @@ impl Flaw {
 
 /// `padding` is the ratio of the sum's positions to its terms.
 pub(super) fn flaws(step: &Step, padding: f64) -> [Flaw; 3] {
-    const SECTOR_BYTES: usize = 32;
     const MUCH_PADDING: f64 = 1.1;
     let is_padded = padding > MUCH_PADDING && step.extents.len() > step.kept + 1;
     let crossed = leaders(step)[1].map(|(access, _)| access);
@@ -63,11 +63,11 @@ pub(super) fn flaws(step: &Step, padding: f64) -> [Flaw; 3] {
         } else if is_input && access.dtype.size() == 2 && (access.strides[axis] != 1 || pitches % (ALIGNMENT / 2) != 0)
         {
             Flaw::Misaligned
-        } else if is_input && (is_padded || step.extents[axis] * access.dtype.size() < SECTOR_BYTES) {
+        } else if is_input && (is_padded || step.extents[axis] * access.dtype.size() < SECTOR) {
             Flaw::Fragmented
         } else if !is_input
             && step.terms() < Math::Double.depth()
-            && !(pitches * access.dtype.size()).is_multiple_of(SECTOR_BYTES)
+            && !(pitches * access.dtype.size()).is_multiple_of(SECTOR)
         {
             Flaw::Straddling
         } else if is_input && access.dtype.is_byte() {

@@ -10,7 +10,7 @@ use super::problem::{A, Axis, B, C, COUNT_LIMIT, Problem};
 use super::raster;
 use super::tiling::{G, K, Knobs, M, N, ROLES, SMALL_EXTENT, Tiling};
 use crate::backend::cuda::hardware::Hardware;
-use crate::backend::gpu::Schedule;
+use crate::backend::gpu::{Schedule, timing};
 use crate::program::Step;
 
 /// A priced tiling.
@@ -57,8 +57,8 @@ const LEADS: [u16; 7] = [1, 4, 8, 16, 32, 64, WHOLE_LEAD];
 const WHOLE_LEAD: u16 = 512;
 
 /// A seed's runs are a sector of the cache along a contiguous batch, a line along the sum, and half a line elsewhere.
-const SECTOR_BYTES: u16 = 32;
-const LINE_BYTES: u16 = 128;
+const SECTOR_BYTES: u16 = timing::SECTOR as u16;
+const LINE_BYTES: u16 = timing::LINE as u16;
 
 /// Seeds stage the 16-bit results of sums up to this long, beside which the stores matter. For longer sums the search
 /// tries staging at its end.
@@ -101,9 +101,9 @@ impl Climb<'_> {
             let mut knobs = start;
             set(&mut knobs, value);
             // A larger box may fit only in a shorter ring.
-            let mut rings = (2..=knobs.stages).rev().map(|stages| Knobs { stages, ..knobs });
-            let choice = rings.find_map(|knobs| if knobs == start { Some(None) } else { self.visit(knobs).map(Some) });
-            if let Some(choice) = choice.flatten().filter(|choice| choice.seconds < best.seconds) {
+            let rings = (2..=knobs.stages).rev().map(|stages| Knobs { stages, ..knobs });
+            let choice = rings.take_while(|&knobs| knobs != start).find_map(|knobs| self.visit(knobs));
+            if let Some(choice) = choice.filter(|choice| choice.seconds < best.seconds) {
                 *best = choice;
             }
         }

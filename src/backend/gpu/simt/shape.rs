@@ -3,6 +3,7 @@
 use super::problem::Problem;
 use super::{BATCH, ROWS, SUM, matrices};
 use crate::backend::gpu::Matrices;
+use crate::program::unsigned_pace;
 use crate::types::DType;
 
 /// All but `held` and `parts` are powers of two.
@@ -79,7 +80,7 @@ impl TileShape {
     pub fn stage(&self, input: usize, problem: &Problem<'_>) -> Stage {
         let dtype = if self.matrices.is_some() { DType::F16 } else { problem.staged() };
         let (room, vector, side, mut strides) = (self.room(), 16 / dtype.size(), ROWS + input, [0; 4]);
-        let pace = |side: usize| problem.sides[side].stride(&problem.input(input).access, 0).wrapping_sub(1);
+        let pace = |side: usize| unsigned_pace(problem.sides[side].stride(&problem.input(input).access, 0));
         let terms_first = self.matrices.is_some() && pace(SUM) < pace(side);
         let (minor, major) = if terms_first { (SUM, side) } else { (side, SUM) };
         let line = room[minor].next_multiple_of(vector);

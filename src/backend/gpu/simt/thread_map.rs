@@ -10,7 +10,7 @@ use super::shape::Stage;
 use super::{BATCH, COLUMNS, ROWS, SUM, TileShape};
 use crate::backend::gpu::Matrices;
 use crate::backend::gpu::timing::{LINE, WARP};
-use crate::program::Access;
+use crate::program::{Access, unsigned_pace};
 
 /// One bit of a tile's coordinates.
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +43,7 @@ impl ThreadMap {
         let side =
             |side: usize| (0..room[side].ilog2() as usize).map(move |place| Bit::of(problem, access, side, place));
         let mut bits: SmallVec<[Bit; 16]> = [ROWS + input, SUM, BATCH].into_iter().flat_map(side).collect();
-        bits.sort_by_key(|bit| bit.stride.wrapping_sub(1));
+        bits.sort_by_key(|bit| unsigned_pace(bit.stride));
         let (first, elements) = (bits[0], 1usize << bits.len());
         let run =
             bits.iter().zip(first.place..).take_while(|(bit, place)| (bit.side, bit.place) == (first.side, *place));

@@ -8,7 +8,7 @@ use crate::backend::cuda::tile::bytes::half_dtype;
 use crate::backend::cuda::tile::problem::{self, COUNT_LIMIT};
 use crate::backend::cuda::tile::tiling::ROLES;
 use crate::backend::gpu::{Schedule, parts};
-use crate::program::{ALIGNMENT, Access, Place, Role, Step};
+use crate::program::{ALIGNMENT, Access, Place, Role, Step, unsigned_pace};
 use crate::types::{DType, Strides};
 
 pub(super) const MOST_AXES: usize = 12;
@@ -196,6 +196,6 @@ fn side(roles: &[Role], tensors: &[Tensor], role: Role) -> Axes {
         (has_role, (tensor.bytes * if is_contiguous { 1.0 / MAJOR_SHARE } else { 1.0 }) as usize)
     };
     let leader = tensors.iter().max_by_key(say).unwrap_or(&tensors[0]);
-    axes.sort_by_key(|&axis| leader.strides[axis].wrapping_sub(1));
+    axes.sort_by_key(|&axis| unsigned_pace(leader.strides[axis]));
     axes
 }
