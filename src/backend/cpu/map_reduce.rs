@@ -10,6 +10,7 @@ use super::pack::{PackedLayout, Packer, Unpacker, epilogue_cycles, prologue_cycl
 use super::pass::{self, Constant, VectorPass};
 use super::prefetch::{Pattern, Prefetcher};
 use super::row_pass::{self, RowPass};
+use super::settling::{self, is_settled, settles};
 use super::tape::{self, Buffers, Tape};
 use super::tiling::{BlockGrid, BlockShape, Offsets, Tiling, grow, run_length, volume};
 use crate::program::{Access, Step};
@@ -72,13 +73,18 @@ impl Plan {
         let all = grow(step, bytes / widest(step));
         let largest = step.inputs.iter().map(|input| &input.access).max_by_key(|access| step.elements(access));
         let mut kept = Tiling { cuts: all.cuts[..step.kept].iter().rev().copied().collect() };
-        let summed = Tiling { cuts: all.cuts[step.kept..].iter().rev().copied().collect() };
+        let mut summed = Tiling { cuts: all.cuts[step.kept..].iter().rev().copied().collect() };
         if let Some(largest) = largest.filter(|_| !summed.cuts.is_empty()) {
             kept.sort_by(largest);
+            if settles(step) {
+                settling::shorten(&mut kept, &mut summed, largest);
+            }
         }
-        let (results, rows, whole) = (kept.shape(), summed.shape(), all.shape());
+        let (results, rows) = (kept.shape(), summed.shape());
+        let whole: BlockShape = results.iter().chain(&rows).copied().collect();
         let (mut layout, result_layout) = (block_layout(&results, &rows, false), PackedLayout::dense(&[&results]));
-        let (blocks, terms) = (all.count() as f64, step.outputs() as f64 * step.terms() as f64);
+        let (blocks, terms) =
+            (kept.count() as f64 * summed.count() as f64, step.outputs() as f64 * step.terms() as f64);
         // Blocks at the edges are not full.
         let full = terms / layout.len as f64;
         let moves =
@@ -156,6 +162,7 @@ impl Plan {
             unpacker: Unpacker::new(isa, step, step.compute, &result_layouts),
             output: step.accesses().count() - 1,
             size: step.compute.size(),
+            settles: settles(step),
             split: self.split,
             pitches: self.pitches,
             patterns: Pattern::of_scattered(step, tensors, &shape),
@@ -183,6 +190,7 @@ struct MapReduce {
     /// The output's place among the tensors.
     output: usize,
     size: usize,
+    settles: bool,
     split: SplitK,
     pitches: [usize; 2],
     patterns: Vec<Pattern>,
@@ -317,6 +325,9 @@ impl Kernel for MapReduce {
                         total.copy_from_nonoverlapping(values, len * size);
                     } else {
                         merge(total, total, values, len);
+                    }
+                    if self.settles && is_settled(total, len) {
+                        break;
                     }
                     cascade.carry(at, blocks.len());
                 }

@@ -30,6 +30,7 @@ mod row_pass;
 mod rows;
 mod scatter;
 mod schedule;
+mod settling;
 mod sort;
 mod streaming;
 mod sweep;

@@ -7,7 +7,8 @@ use super::elementary;
 use crate::program::Comparison;
 use crate::types::{Fp8, Unary};
 
-/// A bool as stored. Scratch memory holds other bytes than 0 and 1, which Rust's `bool` must not.
+/// A bool as stored. Scratch memory and NumPy's arrays may hold other bytes than 0 and 1, which Rust's `bool` must not.
+/// Any byte but 0 is true, and arithmetic gives 0 or 1.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(super) struct Truth(pub u8);
@@ -208,15 +209,15 @@ fp8!(E4M3, E5M2);
 impl Number for Truth {
     #[inline(always)]
     fn add(self, other: Self) -> Self {
-        Truth(self.0 | other.0)
+        Truth((self.0 | other.0).min(1))
     }
     #[inline(always)]
     fn subtract(self, other: Self) -> Self {
-        Truth(self.0 ^ other.0)
+        Truth(self.0.min(1) ^ other.0.min(1))
     }
     #[inline(always)]
     fn multiply(self, other: Self) -> Self {
-        Truth(self.0 & other.0)
+        Truth(self.0.min(other.0).min(1))
     }
     #[inline(always)]
     fn divide(self, other: Self) -> Self {
@@ -232,7 +233,7 @@ impl Number for Truth {
     }
     #[inline(always)]
     fn apply(self, unary: Unary) -> Self {
-        Truth::narrow(self.0.apply(unary).widen())
+        Truth::narrow(self.0.min(1).apply(unary).widen())
     }
 }
 

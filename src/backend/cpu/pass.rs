@@ -289,6 +289,7 @@ pub(super) fn convert(isa: Isa, from: DType, to: DType) -> VectorPass {
         (DType::F32, DType::BF16) => isa.compiled::<Vectorised<Conversion<f32, bf16>>, _, _, _, _>(),
         (DType::F8E4M3, DType::F32) => isa.compiled_widest::<Vectorised<Conversion<E4M3, f32>>, _, _, _, _>(),
         (DType::F8E5M2, DType::F32) => isa.compiled_widest::<Vectorised<Conversion<E5M2, f32>>, _, _, _, _>(),
+        (DType::Bool, DType::F32) => isa.compiled::<Vectorised<Conversion<Truth, f32>>, _, _, _, _>(),
         (DType::I8, DType::F32) => isa.compiled::<Vectorised<Conversion<i8, f32>>, _, _, _, _>(),
         _ => with_type!(from, F => {
             with_type!(to, T => plain::<Conversion<F, T>> as VectorPass, f16, bf16, E4M3, E5M2)

@@ -42,6 +42,18 @@ pub(super) fn is_far(step: &Step, access: &Access) -> bool {
     !matches!(access.place, Place::Local(_)) && step.elements(access) >= FAR_BYTES / access.dtype.size()
 }
 
+/// Whether a block is one long run of elements with even gaps, as a strided vector's is. The hardware follows that too, and
+/// asking for its lines as well took a tenth longer on a Xeon.
+pub(super) fn is_spaced_run(shape: &[(usize, usize)], access: &Access) -> bool {
+    /// The bytes from one element to the next, past which a page has too few of them to follow.
+    const WIDEST_SPACING: usize = 512;
+    let size = access.dtype.size();
+    let mut axes = shape.iter().filter(|&&(axis, _)| access.strides[axis] != 0);
+    let (Some(&(axis, extent)), None) = (axes.next(), axes.next()) else { return false };
+    let spacing = access.strides[axis].unsigned_abs() * size;
+    (size + 1..=WIDEST_SPACING).contains(&spacing) && extent * spacing >= FOLLOWED_BYTES
+}
+
 /// `offsets` once for each of `shifts`, with that added.
 fn repeated(offsets: &[isize], shifts: impl Iterator<Item = isize>) -> Vec<isize> {
     shifts.flat_map(|shift| offsets.iter().map(move |offset| offset.wrapping_add(shift))).collect()
@@ -215,6 +227,19 @@ mod tests {
     use super::*;
     use crate::program::Input;
     use crate::types::DType;
+
+    #[test]
+    fn only_one_long_axis_with_small_gaps_is_a_spaced_run() {
+        let is_spaced = |strides: [isize; 2], extent: usize| {
+            let access =
+                Access { place: Place::Argument(0), dtype: DType::F64, strides: strides[..].into(), aligned: true };
+            is_spaced_run(&[(0, extent), (1, 4)], &access)
+        };
+        assert!(is_spaced([2, 0], 1000) && is_spaced([-16, 0], 1000));
+        for (strides, extent) in [([1, 0], 1000), ([2, 0], 50), ([1000, 0], 1000), ([2, 5000], 1000)] {
+            assert!(!is_spaced(strides, extent), "{strides:?}");
+        }
+    }
 
     #[test]
     fn a_pattern_names_every_line_of_its_block_and_no_other() {

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::cache::LINE;
 use super::isa::{Isa, Routine};
-use super::number::{Number, Truth};
+use super::number::Number;
 use super::prefetch::{LEAD_BYTES, prefetch};
 use crate::types::{DType, Reducer};
 
@@ -67,6 +67,19 @@ impl<M: Merge, const LANES: usize> Routine<*mut u8, *const u8, usize, usize> for
     }
 }
 
+/// Bools merge in any order, so the compiler vectorises a plain loop.
+struct Any;
+
+impl Routine<*mut u8, *const u8, usize, usize> for Any {
+    #[inline(always)]
+    unsafe fn run(to: *mut u8, from: *const u8, rows: usize, len: usize) {
+        for row in 0..rows {
+            // SAFETY: the row has `len` elements, and its result overwrites nothing that is still to be read.
+            unsafe { to.add(row).write((0..len).fold(0, |any, at| any | from.add(row * len + at).read()).min(1)) }
+        }
+    }
+}
+
 /// The pass for this dtype and reducer, if there is one.
 pub(super) fn reduce(isa: Isa, dtype: DType, reducer: Reducer) -> Option<RowPass> {
     macro_rules! pass {
@@ -91,7 +104,7 @@ pub(super) fn reduce(isa: Isa, dtype: DType, reducer: Reducer) -> Option<RowPass
         (Reducer::Min, DType::F64) => pass!(f64, f64::INFINITY, least),
         (Reducer::Max, DType::F32) => pass!(f32, f32::NEG_INFINITY, greatest),
         (Reducer::Max, DType::F64) => pass!(f64, f64::NEG_INFINITY, greatest),
-        (Reducer::Sum | Reducer::Max, DType::Bool) => pass!(Truth, Truth(0), add),
+        (Reducer::Sum | Reducer::Max, DType::Bool) => isa.compiled::<Any, _, _, _, _>(),
         _ => return None,
     })
 }

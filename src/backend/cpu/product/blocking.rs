@@ -9,6 +9,7 @@ use crate::backend::cpu::cache::{
     LINE, l1_block_bytes, l1_way_bytes, l1_ways, l2_bytes, l2_panel_bytes, usual_panel_bytes,
 };
 use crate::backend::cpu::prefetch::is_far;
+use crate::backend::cpu::settling::settles;
 use crate::backend::cpu::tiling::{BlockShape, Cut, Tiling, leading_run};
 use crate::program::{Access, Step, pace};
 
@@ -127,7 +128,8 @@ pub(super) fn places(access: &Access, axes: impl Iterator<Item = usize>) -> usiz
 }
 
 impl Plan {
-    /// Whether both sides are long enough to pay for packing, and a round has work for many threads.
+    /// Whether both sides are long enough to pay for packing, and a round has work for many threads. A sum that may end
+    /// early does not share, since it would still pack every round.
     pub(super) fn may_share(&self, step: &Step) -> bool {
         let [m, n, k] = [ROWS, COLUMNS, TERMS].map(|bundle| self.tilings[bundle].total());
         let vectors = n / self.lanes();
@@ -138,6 +140,7 @@ impl Plan {
             && vectors >= SHARING_VECTORS
             && m.saturating_mul(vectors).saturating_mul(k.min(DEPTH)) >= SHARING_WORK
             && !accesses(step, self.inputs).iter().any(interleaved)
+            && !settles(step)
     }
 
     /// Whether a block takes all of a tensor's few interleaved matrices, as each alone would bring in the lines of all.

@@ -11,7 +11,8 @@ use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::kernel::{Kernel, KernelArgs, share};
 use crate::backend::cpu::pack::{PackedLayout, Packer, Unpacker, spare_buffers};
 use crate::backend::cpu::pass::{self, VectorPass};
-use crate::backend::cpu::prefetch::{Pattern, Prefetcher};
+use crate::backend::cpu::prefetch::{Pattern, Prefetcher, is_spaced_run};
+use crate::backend::cpu::settling::{is_settled, settles};
 use crate::backend::cpu::streaming::{self, StreamingStore};
 use crate::backend::cpu::tape::Buffers;
 use crate::backend::cpu::tiling::{BlockGrid, BlockShape, Offsets, run_length};
@@ -58,6 +59,8 @@ struct Sums {
     unpacker: Unpacker,
     /// The elements of each variant's buffer.
     lengths: Vec<usize>,
+    /// Whether each variant's buffer holds counts of true terms, and no padding.
+    settles: Vec<bool>,
     add: VectorPass,
     size: usize,
 }
@@ -128,7 +131,16 @@ impl LoopNest {
             let layouts = layouts(C);
             let lengths = layouts.iter().map(|layout| layout.len).collect();
             let add = pass::binary(isa, plan.work, Binary::Add);
-            Sums { unpacker: Unpacker::new(isa, written, plan.work, &layouts), lengths, add, size: plan.work.size() }
+            let is_dense =
+                |layout: &PackedLayout| layout.len == layout.axes.iter().map(|axis| axis.1).product::<usize>();
+            let settles = layouts.iter().map(|layout| settles(step) && is_dense(layout)).collect();
+            Sums {
+                unpacker: Unpacker::new(isa, written, plan.work, &layouts),
+                lengths,
+                settles,
+                add,
+                size: plan.work.size(),
+            }
         });
         let panels = plan.panel_counts(workers);
         let pieces = grids[BATCH].count * plan.split.parts * panels[0] * panels[1];
@@ -140,7 +152,8 @@ impl LoopNest {
             let (start, number) = (patterns.len(), [plan.inputs[A], plan.inputs[B], output][tensor]);
             let access = accesses(step, plan.inputs)[tensor];
             let run_bytes = run_length(&shape, access) * access.dtype.size();
-            let is_followed = tensor != C && !plan.packed[tensor] && run_bytes >= FOLLOWED_BYTES;
+            let is_long = !plan.packed[tensor] && run_bytes >= FOLLOWED_BYTES || is_spaced_run(&shape, access);
+            let is_followed = tensor != C && is_long;
             let pays = |own: &Pattern| {
                 (!is_followed || plan.block_cycles > BUSY_LINE_CYCLES * own.len())
                     && (tensor != C || plan.staging_bytes == 0)
@@ -304,16 +317,19 @@ impl LoopNest {
         let ([down, across], buffers) = (visit.within, self.buffers(scratch));
         // SAFETY: the grids give blocks of the tensors, and the plan sized the buffers for the panels.
         unsafe {
-            if across == 0 {
+            let c = self.sums_at(buffers[C], down * visit.panel[1] + across);
+            if visit.within == [0, 0] {
+                (held.is_needless, held.all_settled) = (visit.done > 0 && held.all_settled, true);
+            }
+            if across == 0 && !held.is_needless {
                 held.a = self.load(call, A, &visit.spot, [buffers[A], scratch], prefetcher);
             }
             // A block of `B` is packed just before its first use, which then finds it in the L1 cache.
-            if down == 0 {
+            if down == 0 && !held.is_needless {
                 let buffer = buffers[B].add(if visit.panel[0] > 1 { across * self.pitches[B] } else { 0 });
                 held.b[across] = self.load(call, B, &visit.spot, [buffer, scratch], prefetcher);
             }
-            let c = self.sums_at(buffers[C], down * visit.panel[1] + across);
-            self.multiply(call, visit, ([held.a, held.b[across]], c), scratch, prefetcher);
+            held.all_settled &= self.multiply(call, visit, ([held.a, held.b[across]], c), scratch, prefetcher);
         }
     }
 
@@ -324,6 +340,7 @@ impl LoopNest {
     }
 
     /// Adds the product of two loaded blocks to the output, or else to the sums at `c`, which it stores after the last.
+    /// Returns whether those sums were settled already, in which case it has not read the blocks.
     #[inline]
     pub unsafe fn multiply(
         &self,
@@ -332,16 +349,20 @@ impl LoopNest {
         ([a, b], c): ([*const u8; 2], *mut u8),
         scratch: *mut u8,
         prefetcher: &Prefetcher<'_>,
-    ) {
+    ) -> bool {
         let Visit { spot: (ref offsets, variant), done, terms, .. } = *visit;
         let (macro_kernel, streaming_store) = (&self.macro_kernels[variant], self.streaming_stores.get(variant));
         let output = call.at(self.output, offsets);
         let to = if streaming_store.is_some() { scratch.wrapping_add(self.spare_bytes) } else { output };
         // SAFETY: the caller vouches for the blocks. With streaming stores there is one block of terms, so `to` is complete.
         unsafe {
+            let mut was_settled = false;
             if let Some(sums) = &self.sums {
                 let len = sums.lengths[variant];
-                macro_kernel.run(&Operands { a, b, c, accumulates: !cascade::restarts(done), prefetcher });
+                was_settled = done > 0 && sums.settles[variant] && is_settled(c.cast::<f32>(), len);
+                if !was_settled {
+                    macro_kernel.run(&Operands { a, b, c, accumulates: !cascade::restarts(done), prefetcher });
+                }
                 Cascade { start: c, pitch: self.pitches[C], len, size: sums.size, merge: sums.add }.carry(done, terms);
                 if done + 1 == terms && self.split.parts > 1 {
                     self.partial(call, visit.at, visit.part).copy_from_nonoverlapping(c, len * sums.size);
@@ -354,6 +375,7 @@ impl LoopNest {
             if let Some(streaming_store) = streaming_store {
                 streaming_store.write(output, to);
             }
+            was_settled
         }
     }
 }
@@ -376,6 +398,10 @@ pub(super) struct Visit {
 struct Held {
     a: *const u8,
     b: [*const u8; MOST_ACROSS],
+    /// Whether the panel's blocks were all settled: those visited for these terms, and all for the terms before. After
+    /// the latter, no input need be loaded.
+    all_settled: bool,
+    is_needless: bool,
 }
 
 impl Kernel for LoopNest {
@@ -395,7 +421,8 @@ impl Kernel for LoopNest {
     }
 
     unsafe fn run<'a>(&'a self, call: &KernelArgs<'_>, task: usize, scratch: *mut u8, prefetcher: &Prefetcher<'a>) {
-        let mut held = Held { a: std::ptr::null(), b: [std::ptr::null(); MOST_ACROSS] };
+        let mut held =
+            Held { a: std::ptr::null(), b: [std::ptr::null(); MOST_ACROSS], all_settled: false, is_needless: false };
         // Each visit waits until the next is known, so that it can ask for that one's lines.
         let mut waiting = None;
         let mut each = |next: Visit| {

@@ -3,6 +3,7 @@
 mod graphs;
 mod large;
 mod promises;
+mod settling;
 #[cfg(target_arch = "x86_64")]
 mod words;
 
