@@ -105,7 +105,9 @@ fn on_arrays<'py>(
 ) -> PyResult<Option<Object<'py>>> {
     let (py, mut loans, mut views) = (operands[0].py(), Loans::new(), Views::new());
     for operand in operands {
-        let Some(loan) = Lent::if_plain(operand) else { return Ok(None) };
+        // The CPU takes any byte but 0 for true, as NumPy does. So booleans need no look at their bytes, which would take
+        // longer than a sum that stops early.
+        let Some(loan) = Lent::if_exact(operand) else { return Ok(None) };
         loans.push(loan);
     }
     let plan = |target| {

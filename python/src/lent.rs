@@ -37,10 +37,16 @@ impl<'a> Lent<'a> {
         Some(Lent { desc, place: Place::Host(origin), writeable: arrays::is_writeable(array) })
     }
 
-    /// A NumPy array of no subclass that can be used as it is. Booleans need a look at their bytes.
+    /// A NumPy array of no subclass that can be borrowed.
+    #[inline]
+    pub fn if_exact(object: &'a Bound<'_, PyAny>) -> Option<Lent<'a>> {
+        Lent::of_array(object.cast_exact::<PyUntypedArray>().ok()?)
+    }
+
+    /// Such an array that any device can use as it is. Booleans need a look at their bytes.
     #[inline]
     pub fn if_plain(object: &'a Bound<'_, PyAny>) -> Option<Lent<'a>> {
-        Lent::of_array(object.cast_exact::<PyUntypedArray>().ok()?).filter(|loan| loan.desc.dtype() != DType::Bool)
+        Lent::if_exact(object).filter(|loan| loan.desc.dtype() != DType::Bool)
     }
 
     pub fn of_tensor(tensor: &'a einfold::Tensor) -> Lent<'a> {

@@ -73,6 +73,24 @@ def test_any_byte_but_zero_is_true() -> None:
     assert einfold.einsum("i,i->i", a, b).view("u1").tolist() == [1, 0, 1]
 
 
+@pytest.mark.parametrize("other", ["?", "u1", "i4", "f4", "c16"])
+@pytest.mark.parametrize(
+    "expression",
+    ["ij,ij", "ij,ij->i", "ij,ij->j", "ij,ij->ji", "ij,kj", "ij,ik", "ij,kl->k", "ij,kj,kl->il", "ij,->ij"],
+)
+def test_sums_of_stray_true_bytes(expression: str, other: str) -> None:
+    rng = np.random.default_rng(0)
+    for shape, density in [((1, 1), 1), ((3, 5), 0.5), ((40, 700), 0.5), ((40, 700), 0.02)]:
+        shapes = [shape[: len(term)] for term in expression.split("->")[0].split(",")]
+        raw = [np.asarray((rng.random(own) < density) * rng.choice([1, 2, 4, 128], own), "u1") for own in shapes]
+        clean = [np.asarray(bytes_ != 0) for bytes_ in raw]
+        stray = [bytes_.view(bool) for bytes_ in raw]
+        if other != "?":
+            clean[-1] = stray[-1] = clean[-1].astype(other)
+        expected = np.einsum(expression, *(operand.astype(other) for operand in clean), optimize=True)
+        assert np.array(einfold.einsum(expression, *stray)).tobytes() == np.array(expected).tobytes(), (shape, density)
+
+
 @pytest.mark.parametrize("dtype", ["f8", "c8", "i2"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_of_operands_and_output(layout: str, dtype: str) -> None:
