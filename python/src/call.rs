@@ -104,10 +104,13 @@ fn on_arrays<'py>(
     order: u8,
 ) -> PyResult<Option<Object<'py>>> {
     let (py, mut loans, mut views) = (operands[0].py(), Loans::new(), Views::new());
+    // The CPU's products take any byte but 0 for true, as NumPy does, and give 0 or 1. So boolean factors need no look at
+    // their bytes, which would take longer than a sum that ends early. A lone operand may only be copied.
+    let are_factors = operands.len() > 1;
     for operand in operands {
-        // The CPU takes any byte but 0 for true, as NumPy does. So booleans need no look at their bytes, which would take
-        // longer than a sum that stops early.
-        let Some(loan) = Lent::if_exact(operand) else { return Ok(None) };
+        let Some(loan) = (if are_factors { Lent::if_exact(operand) } else { Lent::if_plain(operand) }) else {
+            return Ok(None);
+        };
         loans.push(loan);
     }
     let plan = |target| {

@@ -43,7 +43,7 @@ impl<'a> Lent<'a> {
         Lent::of_array(object.cast_exact::<PyUntypedArray>().ok()?)
     }
 
-    /// Such an array that any device can use as it is. Booleans need a look at their bytes.
+    /// A NumPy array of no subclass that any device can use as it is. Booleans need a look at their bytes.
     #[inline]
     pub fn if_plain(object: &'a Bound<'_, PyAny>) -> Option<Lent<'a>> {
         Lent::if_exact(object).filter(|loan| loan.desc.dtype() != DType::Bool)

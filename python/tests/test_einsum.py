@@ -71,6 +71,9 @@ def test_bfloat16() -> None:
 def test_any_byte_but_zero_is_true() -> None:
     a, b = np.array([2, 0, 4], "u1").view(bool), np.array([1, 1, 3], "u1").view(bool)
     assert einfold.einsum("i,i->i", a, b).view("u1").tolist() == [1, 0, 1]
+    wide = np.full((2, 8192), 2, "u1").view(bool)
+    for expression in ["ij->j", "ij->ji"]:
+        assert (einfold.contract(expression, wide).view("u1") == 1).all()
 
 
 @pytest.mark.parametrize("other", ["?", "u1", "i4", "f4", "c16"])

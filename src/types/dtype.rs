@@ -6,7 +6,8 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum DType {
-    /// One byte that holds 0 or 1. The sum is "or" and the product is "and".
+    /// One byte that holds 0 or 1. The sum is "or" and the product is "and". In a factor of an einsum that is borrowed
+    /// from raw memory, the CPU takes any other byte for true.
     Bool,
     /// Signed, 8 bits. All integers wrap.
     I8,

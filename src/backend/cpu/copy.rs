@@ -9,6 +9,7 @@ use super::isa::{Isa, Routine};
 use super::prefetch::Prefetcher;
 use super::table::{Pool, Table};
 use super::transpose;
+use crate::program::pace;
 
 /// A transpose gathers axes on each side until it has this many elements there.
 const TRANSPOSE_SIDE: usize = 64;
@@ -169,7 +170,7 @@ impl BlockCopy {
     pub fn new(isa: Isa, plan: CopyPlan, gathers: bool, tables: &mut CopyTables) -> BlockCopy {
         let whole = plan.cycles() as usize;
         let CopyPlan { size, leaf, mut rest } = plan;
-        rest.sort_by_key(|axis| if gathers { axis.from } else { axis.to }.unsigned_abs().wrapping_sub(1));
+        rest.sort_by_key(|axis| pace(if gathers { axis.from } else { axis.to }));
         // A table for a long axis of lone elements would take more of the cache than they do.
         let is_long = |axis: &CopyAxis| matches!(leaf, Leaf::Element) && axis.extent >= INNER_ENTRIES;
         let stepped = rest.first().is_some_and(is_long).then(|| rest.remove(0));

@@ -327,6 +327,8 @@ impl Kernel for MapReduce {
                         merge(total, total, values, len);
                     }
                     if self.settles && is_settled(total, len) {
+                        // A lone term is still as its input has it, and merging makes it 1.
+                        merge(total, total, total, len);
                         break;
                     }
                     cascade.carry(at, blocks.len());

@@ -6,8 +6,8 @@ use super::tiling::Tiling;
 use crate::program::{Access, Step};
 use crate::types::{DType, Reducer};
 
-/// The terms of each result in a block that has room for many results: two cache lines of bools.
-const FIRST_TERMS: usize = 128;
+/// A shortened block has at least so many terms for each result: two cache lines of bools.
+const FEWEST_TERMS: usize = 128;
 
 #[cfg(test)]
 thread_local! {
@@ -23,7 +23,8 @@ pub(super) fn settles(step: &Step) -> bool {
 /// Trades a block's terms for results, so that it settles before it has read whole rows of the `largest` input.
 pub(super) fn shorten(kept: &mut Tiling, summed: &mut Tiling, largest: &Access) {
     let volume = kept.volume() * summed.volume();
-    let terms = FIRST_TERMS.max(volume / kept.total());
+    let terms = FEWEST_TERMS.max(volume / kept.total());
+    // Rows that are barely longer would be cut for little gain.
     if summed.volume() > 2 * terms {
         summed.cuts.iter_mut().for_each(|cut| cut.block = 1);
         summed.sort_by(largest);

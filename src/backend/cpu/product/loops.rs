@@ -17,7 +17,7 @@ use crate::backend::cpu::streaming::{self, StreamingStore};
 use crate::backend::cpu::tape::Buffers;
 use crate::backend::cpu::tiling::{BlockGrid, BlockShape, Offsets, run_length};
 use crate::program::{Input, Step};
-use crate::types::Binary;
+use crate::types::{Binary, DType};
 
 /// The pieces that each worker should get at least, so that they end together.
 const PIECES_A_WORKER: usize = 4;
@@ -59,7 +59,8 @@ struct Sums {
     unpacker: Unpacker,
     /// The elements of each variant's buffer.
     lengths: Vec<usize>,
-    /// Whether each variant's buffer holds counts of true terms, and no padding.
+    /// Whether each variant's sums may end early. They must be counts of true terms in f32, with no padding, which would
+    /// never count one.
     settles: Vec<bool>,
     add: VectorPass,
     size: usize,
@@ -133,7 +134,8 @@ impl LoopNest {
             let add = pass::binary(isa, plan.work, Binary::Add);
             let is_dense =
                 |layout: &PackedLayout| layout.len == layout.axes.iter().map(|axis| axis.1).product::<usize>();
-            let settles = layouts.iter().map(|layout| settles(step) && is_dense(layout)).collect();
+            let settles =
+                layouts.iter().map(|layout| settles(step) && plan.work == DType::F32 && is_dense(layout)).collect();
             Sums {
                 unpacker: Unpacker::new(isa, written, plan.work, &layouts),
                 lengths,
@@ -152,7 +154,7 @@ impl LoopNest {
             let (start, number) = (patterns.len(), [plan.inputs[A], plan.inputs[B], output][tensor]);
             let access = accesses(step, plan.inputs)[tensor];
             let run_bytes = run_length(&shape, access) * access.dtype.size();
-            let is_long = !plan.packed[tensor] && run_bytes >= FOLLOWED_BYTES || is_spaced_run(&shape, access);
+            let is_long = (!plan.packed[tensor] && run_bytes >= FOLLOWED_BYTES) || is_spaced_run(&shape, access);
             let is_followed = tensor != C && is_long;
             let pays = |own: &Pattern| {
                 (!is_followed || plan.block_cycles > BUSY_LINE_CYCLES * own.len())
@@ -330,6 +332,7 @@ impl LoopNest {
                 held.b[across] = self.load(call, B, &visit.spot, [buffer, scratch], prefetcher);
             }
             held.all_settled &= self.multiply(call, visit, ([held.a, held.b[across]], c), scratch, prefetcher);
+            debug_assert!(held.all_settled || !held.is_needless);
         }
     }
 
@@ -398,9 +401,9 @@ pub(super) struct Visit {
 struct Held {
     a: *const u8,
     b: [*const u8; MOST_ACROSS],
-    /// Whether the panel's blocks were all settled: those visited for these terms, and all for the terms before. After
-    /// the latter, no input need be loaded.
+    /// Whether every block of the panel that was visited for the current terms was settled.
     all_settled: bool,
+    /// Whether the whole panel is settled, so that no input is loaded. Nothing clears settled sums before they are stored.
     is_needless: bool,
 }
 

@@ -39,3 +39,11 @@ fn a_sum_ends_early_only_where_every_result_is_true() {
         check([m, n, k], |row, term| u8::from(term == (row * 7919 + 5000) % k), |_, _| 1);
     }
 }
+
+#[test]
+fn a_sum_that_its_first_term_settles_is_1() {
+    let (width, isa) = (20_000, Isa::best());
+    let step = product(DType::Bool, &[width, 3], 1, &[&[1, width as isize], &[1, 0]]);
+    let (plan, arguments) = (map_reduce::Plan::new(isa, &step), [(vec![2; 3 * width], 0), (vec![7; width], 0)]);
+    assert!(run_kernel(&*plan.compile(isa, &step, 1), plan.cost, &step, &arguments) == vec![1; width]);
+}
