@@ -51,7 +51,7 @@ class Run:
         return rows
 
 
-# Seeds that no tuning has seen. Take a new one for each publication of a device's tables.
+# Seeds that no tuning has seen. Take a new one if a change is tuned on these cases.
 CUDA_JITTER, CPU_JITTER = 61873, 70459
 RUNS = {
     "cuda": [
@@ -117,7 +117,7 @@ def chart(results: dict[Run, list[Row]], file: Path) -> None:
             shares = sorted((100 * row["limit"] / row[column] for row in rows), reverse=True)
             panel.plot(range(1, len(shares) + 1), shares, label=label, linewidth=2.2 if column == "engine" else 1.2)
         if run.cutensor:
-            panel.axhline(100 * run.cutensor, color="green", linestyle="--", linewidth=1.2, label="cuTENSOR, mean")
+            panel.axhline(100 * run.cutensor, color="green", linestyle="--", linewidth=1.2, label="cuTENSOR's mean, H200")
         panel.axhline(100, color="grey", linestyle=":", label="limit")
         panel.set(title=run.name(), xlabel="cases, each line's best first")
         panel.legend(frameon=False, fontsize=8)
