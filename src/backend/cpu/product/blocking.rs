@@ -262,6 +262,14 @@ impl<'a> Cutter<'a> {
         (l1_block_bytes() / self.plan.work.size() / matrices).min(MOST_ENTRIES)
     }
 
+    /// The entries of the batch that share a line of a large result, unless the sum is long enough to hide the cost of
+    /// bringing that line in for each of them.
+    fn entries_of_a_line(&self) -> usize {
+        let ([.., k], result) = (self.totals, self.tensors[C]);
+        let is_interleaved = nearest(&self.plan.tilings[BATCH], result) == 1 && is_far(self.step, result);
+        if is_interleaved && k <= DEPTH { LINE / result.dtype.size() } else { 1 }
+    }
+
     /// How many terms of `B` the L1 cache can hold a line of.
     fn term_places(&self) -> usize {
         places(self.tensors[B], self.plan.tilings[TERMS].cuts.iter().map(|cut| cut.axis))
@@ -271,7 +279,7 @@ impl<'a> Cutter<'a> {
         let ([m, n, _], lanes, size, shares) =
             (self.totals, self.plan.lanes(), self.plan.work.size(), self.plan.shares);
         let vectors = self.plan.tilings[COLUMNS].cuts[0].extent.div_ceil(lanes);
-        let entries = self.shape(BATCH, self.fitting(self.totals), 1);
+        let entries = self.shape(BATCH, self.fitting(self.totals).max(self.entries_of_a_line()), 1);
         let element = entries * size;
         let panel = panel_bytes(self.step.bytes(), entries, VectorAxis::Columns, false) / element;
         // With few rows `B` is read only once, and long runs matter more than long sums.
@@ -401,5 +409,22 @@ mod tests {
         let [scattered, whole] = [0, 1].map(|fewer| blocks(SCATTERED_DIVISOR * line - fewer));
         assert!(scattered.iter().all(|&[_, across]| across < line), "{scattered:?}");
         assert!(whole.iter().all(|&[_, across]| across >= line), "{whole:?}");
+    }
+
+    #[test]
+    fn a_short_sum_writes_whole_lines_of_a_result_that_is_contiguous_along_the_batch() {
+        // The entries in the blocks of `aik,akj->ija` whose vectors run along the columns.
+        let entries = |k: isize| {
+            let strides: [&[isize]; 3] = [&[k, 0, 64 * k, 1], &[0, 1, 64 * k, 64], &[64 * 128, 128, 1, 0]];
+            let step = product(DType::F64, &[64, 64, 128, k as usize], 3, &strides);
+            let mut entries = Vec::new();
+            all(Isa::best(), &step, &mut |plan| {
+                entries.extend((plan.along == VectorAxis::Columns).then(|| plan.tilings[BATCH].volume()));
+            });
+            entries.dedup();
+            entries
+        };
+        assert_eq!(entries(DEPTH as isize), [LINE / size_of::<f64>()]);
+        assert_eq!(entries(DEPTH as isize + 1), [1]);
     }
 }

@@ -153,6 +153,14 @@ fn odd_rows_with_a_small_transposed_result_are_cut_into_equal_blocks() {
 }
 
 #[test]
+fn a_large_result_that_is_contiguous_along_the_batch_matches_a_plain_loop() {
+    // The batch ends in part of a line, and the matrices are too large for the L1 cache to hold a line of them.
+    let step = product(DType::F64, &[61, 67, 37, 9], 3, &[&[9, 0, 549, 1], &[0, 1, 603, 67], &[2479, 37, 1, 0]]);
+    assert!(prefetch::is_far(&step, &step.output));
+    every_way_matches_a_plain_loop(&step);
+}
+
+#[test]
 fn terms_in_several_even_runs_match_a_plain_loop() {
     // The first is so large that the kernels prefetch between segments. The second's windows overlap.
     let far = product(DType::F64, &[499, 16, 269], 2, &[&[269, 0, 1], &[0, 1, 16], &[16, 1, 0]]);
