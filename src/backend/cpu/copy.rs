@@ -25,7 +25,7 @@ const ELEMENT_CYCLES: f64 = 1.3;
 const RUN_CYCLES: f64 = 2.0;
 const FILL_CYCLES: f64 = 3.0;
 const TRANSPOSE_CYCLES: f64 = 4.0;
-/// The cycles to load, shuffle and store one row of a square.
+/// The cycles to load, shuffle and store one row of a square, or each vector of a longer row.
 const SQUARE_ROW_CYCLES: f64 = 3.0;
 /// The bytes of a vector, of which one is stored in each cycle.
 const VECTOR_BYTES: usize = 32;
@@ -121,7 +121,7 @@ impl CopyPlan {
             Leaf::Fill(repeats) => FILL_CYCLES + (repeats * self.size).div_ceil(VECTOR_BYTES) as f64,
             Leaf::Transpose(source, target, side) => {
                 let rows = count(source).div_ceil(*side) * count(target).div_ceil(*side) * side;
-                TRANSPOSE_CYCLES + rows as f64 * SQUARE_ROW_CYCLES
+                TRANSPOSE_CYCLES + (rows * (side * self.size).div_ceil(VECTOR_BYTES)) as f64 * SQUARE_ROW_CYCLES
             }
         };
         START_CYCLES + leaf * count(&self.rest) as f64

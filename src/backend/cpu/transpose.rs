@@ -21,20 +21,22 @@ pub(super) trait User {
 
 /// The side of the best square that is no longer than `most`.
 pub(super) fn side(isa: Isa, size: usize, most: usize) -> Option<usize> {
-    let register = if isa.has_256_bits() { 32 } else { 16 };
-    let sides: &[usize] = match size {
-        1 | 2 => &[8],
-        4 => &[8, 4],
-        8 => &[4, 2],
-        _ => &[2],
+    let sides: &[usize] = match (size, isa.has_256_bits()) {
+        (1 | 2, _) => &[8],
+        (4, true) => &[8, 4],
+        (4, false) => &[4],
+        (_, true) => &[4, 2],
+        (8, false) => &[2],
+        (_, false) => &[],
     };
-    let fits = |side: usize| side <= most && side * size <= register;
-    sides.iter().copied().find(|&side| fits(side))
+    sides.iter().copied().find(|&side| side <= most)
 }
 
 /// `side` comes from [`side`].
 pub(super) fn select<U: User>(isa: Isa, size: usize, side: usize, user: U) -> U::Output {
     match (isa, size, side) {
+        #[cfg(target_arch = "x86_64")]
+        (_, 1, _) => user.with::<x86::Bytes>(),
         #[cfg(target_arch = "x86_64")]
         (_, 2, _) => user.with::<x86::Words>(),
         #[cfg(target_arch = "x86_64")]
@@ -43,12 +45,16 @@ pub(super) fn select<U: User>(isa: Isa, size: usize, side: usize, user: U) -> U:
         (Isa::Avx2 | Isa::Avx512, 4, 8) => user.with::<x86::Singles8>(),
         #[cfg(target_arch = "x86_64")]
         (Isa::Avx2 | Isa::Avx512, 8, 4) => user.with::<x86::Doubles4>(),
+        #[cfg(target_arch = "x86_64")]
+        (Isa::Avx2 | Isa::Avx512, 16, 4) => user.with::<x86::Complexes<4>>(),
+        #[cfg(target_arch = "x86_64")]
+        (Isa::Avx2 | Isa::Avx512, 16, 2) => user.with::<x86::Complexes<2>>(),
+        #[cfg(not(target_arch = "x86_64"))]
         (_, 1, _) => user.with::<Plain<u8, 8>>(),
         #[cfg(not(target_arch = "x86_64"))]
         (_, 2, _) => user.with::<Plain<u16, 8>>(),
         (_, 4, _) => user.with::<Plain<u32, 4>>(),
-        (_, 8, _) => user.with::<Plain<u64, 2>>(),
-        _ => user.with::<Plain<[u64; 2], 2>>(),
+        _ => user.with::<Plain<u64, 2>>(),
     }
 }
 
@@ -104,6 +110,25 @@ mod x86 {
         };
     }
 
+    square!(Bytes, 1, 8, |row, column| {
+        // A vector interleaves two rows. After two more perfect shuffles it holds two columns.
+        let mut pairs = [_mm_setzero_si128(); 4];
+        for (i, value) in pairs.iter_mut().enumerate() {
+            *value = _mm_unpacklo_epi8(_mm_loadu_si64(row(i)), _mm_loadu_si64(row(i + 4)));
+        }
+        for _ in 0..2 {
+            let old = pairs;
+            for i in 0..2 {
+                pairs[2 * i] = _mm_unpacklo_epi8(old[i], old[i + 2]);
+                pairs[2 * i + 1] = _mm_unpackhi_epi8(old[i], old[i + 2]);
+            }
+        }
+        for (j, value) in pairs.into_iter().enumerate() {
+            _mm_storeu_si64(column(2 * j), value);
+            _mm_storeu_si64(column(2 * j + 1), _mm_unpackhi_epi64(value, value));
+        }
+    });
+
     square!(Words, 2, 8, |row, column| {
         let mut rows = [_mm_setzero_si128(); 8];
         for (i, value) in rows.iter_mut().enumerate() {
@@ -157,4 +182,64 @@ mod x86 {
             _mm256_storeu_pd(column(half + 1).cast(), _mm256_unpackhi_pd(even, odd));
         }
     });
+
+    /// Left to itself, the compiler joins two elements on the stack, where a wide load must wait for two narrow stores.
+    pub struct Complexes<const SIDE: usize>;
+
+    impl<const SIDE: usize> Square for Complexes<SIDE> {
+        const SIZE: usize = 16;
+        const SIDE: usize = SIDE;
+
+        #[inline(always)]
+        unsafe fn transpose(to: *mut u8, targets: *const isize, from: *const u8, sources: *const isize) {
+            // SAFETY: the caller vouches for `SIDE` rows and columns, and `select` for the instruction set and an even side.
+            unsafe {
+                let rows: [_; SIDE] = std::array::from_fn(|i| from.offset(*sources.add(i)));
+                for j in 0..SIDE {
+                    let column = to.offset(*targets.add(j));
+                    for i in (0..SIDE / 2).map(|pair| 2 * pair) {
+                        let joined = _mm256_loadu2_m128d(rows[i + 1].add(16 * j).cast(), rows[i].add(16 * j).cast());
+                        _mm256_storeu_pd(column.add(16 * i).cast(), joined);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Transposes a square whose rows and columns start at odd places, with a gap after each.
+    struct Check;
+
+    impl User for Check {
+        type Output = ();
+
+        fn with<S: Square>(self) {
+            let pitch = S::SIDE * S::SIZE + 1;
+            let starts: Vec<isize> = (0..S::SIDE).map(|at| (at * pitch + 1) as isize).collect();
+            let from: Vec<u8> = (0..=S::SIDE * pitch).map(|at| (at % 255 + 1) as u8).collect();
+            let (mut got, mut want) = (vec![0; from.len()], vec![0; from.len()]);
+            let element = |row: usize, column: usize| row * pitch + 1 + column * S::SIZE;
+            for (i, j) in (0..S::SIDE * S::SIDE).map(|at| (at / S::SIDE, at % S::SIDE)) {
+                want[element(j, i)..][..S::SIZE].copy_from_slice(&from[element(i, j)..][..S::SIZE]);
+            }
+            // SAFETY: each start has `SIDE` elements after it, and the square is one for an available instruction set.
+            unsafe { S::transpose(got.as_mut_ptr(), starts.as_ptr(), from.as_ptr(), starts.as_ptr()) };
+            assert_eq!(got, want, "{} elements of {} bytes", S::SIDE, S::SIZE);
+        }
+    }
+
+    #[test]
+    fn every_square_moves_its_elements_and_no_other_bytes() {
+        for isa in Isa::available() {
+            for size in [1, 2, 4, 8, 16] {
+                for side in [2, 4, 8].into_iter().filter_map(|most| side(isa, size, most)) {
+                    select(isa, size, side, Check);
+                }
+            }
+        }
+    }
 }
