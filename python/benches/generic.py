@@ -24,7 +24,7 @@ def card_microseconds(call: Callable[[], object], ballast: torch.Tensor) -> floa
     call()
     end.record()
     end.synchronize()
-    return 1e3 * start.elapsed_time(end)
+    return 1e3 * float(start.elapsed_time(end))
 
 
 def main() -> None:
