@@ -143,6 +143,19 @@ fn gradients_go_to_the_first_of_equals_and_through_zeros() {
 }
 
 #[test]
+fn the_gradient_of_a_scatter_counts_an_index_that_nothing_depends_on() {
+    // Neither the terms nor the cotangent of `T` vary along `r`. The positions are more, and then fewer, than the rows.
+    let text = "T[r, P[i]:b] = x[i] * w[i]; y = sum[r,b](H[b] * T[r,b])";
+    let formula = Formula::parse(text).unwrap().extent("r", 3).gradient(&["x"]).unwrap();
+    let (h, one) = (vector(&[1.0, 10.0, 100.0], DType::F32), Tensor::from_vec(vec![1f32], &[]).unwrap());
+    for (positions, want) in [(&[0, 2, 1, 2][..], &[6.0, 600.0, 60.0, 600.0][..]), (&[2, 0], &[600.0, 6.0])] {
+        let p = Tensor::from_vec::<i32>(positions.to_vec(), &[positions.len()]).unwrap();
+        let twos = vector(&vec![2.0; positions.len()], DType::F32);
+        check(&formula, &[("P", &p), ("x", &twos), ("w", &twos), ("H", &h), ("y'", &one)], want);
+    }
+}
+
+#[test]
 fn an_integer_that_a_run_is_given_must_fit_the_tensor_beside_it() {
     let x = vector(&[0.0, 100.0], DType::U8);
     let run = |text: &str, s: i64| {
