@@ -188,6 +188,8 @@ impl Draft {
             }
         }
         let x = self.tensor(x, dtype);
+        // The result must not gain a mode that `x` lacks, or a sum that moves to `x` would lose the equal terms along it.
+        axes.retain(|axis| !axis.is_plain() || self.graph.values[x].modes.contains(&axis.mode));
         Term::Value(self.addressed(x, axes, &addressed, false, self.dtype(x)))
     }
 

@@ -50,18 +50,11 @@ impl Draft {
         Some((node, self.marks[writer]))
     }
 
-    /// `None` unless `value` is gathered by listed positions alone, which share no mode with the table. The table must have
-    /// the mode of each plain axis too, or a sum that moved to it would lose the equal terms along that axis.
+    /// `None` unless `value` is gathered by listed positions alone, which share no mode with the table.
     fn as_gather(&mut self, value: usize) -> Option<Gather> {
         let Mark::Addressed(addressing) = self.marks[self.writer(value)?] else { return None };
         let (node, _) = self.opened(value).filter(|_| !self.addressings[addressing].scatters)?;
         let (table, mut axes) = (node.inputs[0].value, self.axes(&node, addressing));
-        if axes
-            .iter()
-            .any(|axis| axis.is_plain() && self.graph.extents[axis.mode] > 1 && !self.has_any(table, &[axis.mode]))
-        {
-            return None;
-        }
         axes.retain(|axis| !axis.is_plain());
         let entries = self.span(axes.iter().filter_map(|axis| axis.positions));
         let is_apart = self.graph.values[table].modes.iter().all(|mode| !entries.contains(mode));
