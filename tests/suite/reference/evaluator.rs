@@ -7,6 +7,8 @@ use super::formula::{INDICES, Named, RandomFormula, Statement, Tree};
 const TAME: f64 = 1e3;
 /// The most scalars of one case.
 const MOST_SCALARS: usize = 200_000;
+/// The most nodes of its trees that one case visits. Comparisons and extremes can visit many and derive no scalar.
+const MOST_VISITS: usize = 2_000_000;
 
 /// One scalar, and its derivative by each of the scalars that it is made of.
 pub struct Scalar {
@@ -35,6 +37,7 @@ pub struct Evaluator<'a> {
     pub statements: Vec<Vec<usize>>,
     /// Whether a gradient depends on rounding.
     pub is_kinked: bool,
+    visits: usize,
 }
 
 type Point = [usize; INDICES.len()];
@@ -95,7 +98,7 @@ impl<'a> Evaluator<'a> {
             return Err(Doubt::Empty);
         }
         let (scalars, operands, statements) = Default::default();
-        let mut own = Evaluator { formula, roundoff, scalars, operands, statements, is_kinked: false };
+        let mut own = Evaluator { formula, roundoff, scalars, operands, statements, is_kinked: false, visits: 0 };
         for array in &formula.operands {
             let elements = array.positions().into_iter().map(|at| own.exact(array.get(at).complex().re)).collect();
             own.operands.push(elements);
@@ -109,7 +112,7 @@ impl<'a> Evaluator<'a> {
                 place.into_iter().for_each(|place| sums[place].push(term));
             }
             let scatters = axes.iter().any(|axis| axis.1.as_index().is_none());
-            let element = |terms: Vec<usize>| if scatters { own.reduce("sum", &terms, 0) } else { Ok(terms[0]) };
+            let element = |terms: Vec<usize>| if scatters { own.scattered(&terms) } else { Ok(terms[0]) };
             let elements = sums.into_iter().map(element).collect::<Result<_, _>>()?;
             own.statements.push(elements);
         }
@@ -194,6 +197,10 @@ impl<'a> Evaluator<'a> {
 
     fn at(&mut self, point: Point, tree: &Tree) -> Result<usize, Doubt> {
         let formula = self.formula;
+        self.visits += 1;
+        if self.visits > MOST_VISITS {
+            return Err(Doubt::Unstable);
+        }
         match tree {
             Tree::Number(value) => Ok(self.exact(*value)),
             Tree::Given => Ok(self.exact(formula.given)),
@@ -267,6 +274,16 @@ impl<'a> Evaluator<'a> {
         self.derived(value, value.abs() + if name == "**" { (y * by_b).abs() } else { 0.0 }, vec![(a, by_a), (b, by_b)])
     }
 
+    /// The sum of the terms that a scatter sends to one element. They may be added one by one, in f32 at least, and each
+    /// addition then rounds once.
+    fn scattered(&mut self, terms: &[usize]) -> Result<usize, Doubt> {
+        let epsilon = if self.roundoff < f64::from(f32::EPSILON) { f64::EPSILON } else { f32::EPSILON.into() };
+        let size: f64 = terms.iter().map(|&term| self.value(term).abs()).sum();
+        let sum = self.reduce("sum", terms, 0)?;
+        self.scalars[sum].error += (terms.len() as f64 * epsilon / 2.0 - self.roundoff).max(0.0) * size;
+        Ok(sum)
+    }
+
     /// `place` is the term that a softmax is taken for.
     fn reduce(&mut self, name: &str, terms: &[usize], place: usize) -> Result<usize, Doubt> {
         let values: Vec<f64> = terms.iter().map(|&term| self.value(term)).collect();
@@ -284,6 +301,10 @@ impl<'a> Evaluator<'a> {
                 self.derived(weight * pairwise_sum(&values), weight * size, parents(&|_| weight))
             }
             "prod" => {
+                // In some order such factors overflow, even if one of the others is 0.
+                if values.iter().map(|value| value.abs().max(1.0)).product::<f64>() > f64::from(f32::MAX) {
+                    return Err(Doubt::Unstable);
+                }
                 let others = |at: usize| values[..at].iter().chain(&values[at + 1..]).product();
                 let product: f64 = values.iter().product();
                 self.derived(product, product * values.len() as f64, parents(&others))
