@@ -46,6 +46,9 @@ pub struct RandomFormula {
     /// Whether one of those positions is still to be drawn out of range, and that position once it has been.
     pub wants_stray: bool,
     pub stray: Option<i128>,
+    /// Whether it is a chain of gathers, scatters and sums of products, on operands with few axes. A value then often lacks
+    /// an index that is summed or addressed, which the rewrites that move sums must allow for.
+    pub is_linear: bool,
     pub statements: Vec<Statement>,
     pub results: Vec<usize>,
     pub given: f64,
@@ -111,6 +114,7 @@ fn print(tree: &Tree, weakest: u8) -> String {
 impl RandomFormula {
     /// If `wants_stray`, a gather or a scatter may leave its tensor.
     pub fn draw(dice: &mut Dice, wants_stray: bool) -> RandomFormula {
+        let is_linear = dice.one_in(3);
         // Few distinct extents let a tensor be read under other indices.
         let sizes = match dice.between(0, 7) {
             0 => [dice.between(17, 40), dice.between(2, 9)],
@@ -125,6 +129,7 @@ impl RandomFormula {
             positions: Vec::new(),
             wants_stray: wants_stray && !sizes.contains(&0),
             stray: None,
+            is_linear,
             statements: Vec::new(),
             results: Vec::new(),
             given: dice.pick(&[0.375, -1.25, 2.0]),
@@ -133,7 +138,8 @@ impl RandomFormula {
         for _ in 0..dice.between(1, 4) {
             let (count, depth) = (dice.between(0, 3), dice.between(1, 4));
             let scope = some(&[0, 1, 2, 3, 4], count, dice);
-            let (axes, tree) = (formula.left_side(&scope, dice), formula.real(&scope, depth, dice));
+            let axes = formula.left_side(&scope, dice);
+            let tree = if is_linear { formula.link(&scope, dice) } else { formula.real(&scope, depth, dice) };
             formula.statements.push(Statement { axes, scope, tree });
         }
         let last = formula.statements.len() - 1;
@@ -159,6 +165,11 @@ impl RandomFormula {
         }
     }
 
+    /// One in so many choices is a computed subscript, where in most formulas it is one in `usual`.
+    pub fn rarity(&self, usual: usize) -> usize {
+        if self.is_linear { usual.div_ceil(3) } else { usual }
+    }
+
     /// Indices from `scope` for axes of these extents, mostly distinct ones.
     fn subscripts(&self, shape: &[usize], scope: &[usize], dice: &mut Dice) -> Option<Vec<usize>> {
         let mut chosen = Vec::new();
@@ -176,7 +187,9 @@ impl RandomFormula {
         let plain = |indices: Vec<usize>| indices.into_iter().map(Subscript::plain).collect::<Vec<_>>();
         let statements = (0..self.statements.len()).rev().map(|statement| (Named::Statement(statement), 2));
         let known: Vec<_> = statements.chain((0..self.operands.len()).map(|at| (Named::Operand(at), 5))).collect();
-        for (tensor, rarity) in known {
+        // A statement with one reader has a cotangent that lacks the indices that its reader sums.
+        let is_fresh = self.is_linear && !dice.one_in(4);
+        for (tensor, rarity) in known.into_iter().filter(|_| !is_fresh) {
             if dice.one_in(8 * rarity) {
                 return self.computed(tensor, scope, dice);
             }
@@ -184,7 +197,8 @@ impl RandomFormula {
                 return Tree::Element(tensor, plain(indices), None);
             }
         }
-        let (count, is_computed) = (dice.pick(&[0, 1, 2, 2, 2, 3, 3]), dice.one_in(8));
+        let ranks = if self.is_linear { [0, 1, 1, 1, 1, 2, 2] } else { [0, 1, 2, 2, 2, 3, 3] };
+        let (count, is_computed) = (dice.pick(&ranks), dice.one_in(self.rarity(8)));
         let indices = some(scope, count, dice);
         let margin = |dice: &mut Dice| if is_computed { dice.pick(&[0, 0, 1, 3, 9]) } else { 0 };
         let shape: Vec<usize> = indices.iter().map(|&index| self.extents[index] + margin(dice)).collect();
@@ -201,6 +215,22 @@ impl RandomFormula {
         let subscripts = shape.into_iter().map(|extent| self.subscript(extent, scope, is_padded, dice)).collect();
         let outside = is_padded.then(|| if dice.one_in(2) { Tree::Number(0.0) } else { self.real(scope, 0, dice) });
         Tree::Element(tensor, subscripts, outside.map(Box::new))
+    }
+
+    /// A link of a linear formula: the last statement times a few elements, summed over the indices that `scope` lacks.
+    fn link(&mut self, scope: &[usize], dice: &mut Dice) -> Tree {
+        let last = self.statements.len().checked_sub(1);
+        let read: Vec<usize> = last.iter().flat_map(|&at| &self.statements[at].axes).map(|axis| axis.0).collect();
+        let is_summed = |index: &usize| !scope.contains(index) && (read.contains(index) || dice.one_in(8));
+        let summed: Vec<usize> = (0..INDICES.len()).filter(is_summed).collect();
+        let wider = [scope, &summed].concat();
+        let first = match last.map(Named::Statement) {
+            Some(last) if dice.one_in(3) => self.computed(last, &wider, dice),
+            Some(last) => Tree::Element(last, read.into_iter().map(Subscript::plain).collect(), None),
+            None => self.element(&wider, dice),
+        };
+        let product = (0..dice.between(0, 2)).fold(first, |left, _| call("*", [left, self.element(&wider, dice)]));
+        if summed.is_empty() { product } else { Tree::Reduce("sum", summed, Box::new(product)) }
     }
 
     fn condition(&mut self, scope: &[usize], depth: usize, dice: &mut Dice) -> Tree {

@@ -149,7 +149,7 @@ impl RandomFormula {
 
     /// The axes of a statement in which `scope` are the indices. Now and then it scatters.
     pub fn left_side(&mut self, scope: &[usize], dice: &mut Dice) -> Vec<(usize, Subscript)> {
-        let scatters = if dice.one_in(5) { dice.pick(&[1, 1, 2]) } else { 0 };
+        let scatters = if dice.one_in(self.rarity(5)) { dice.pick(&[1, 1, 2]) } else { 0 };
         let targets: Vec<usize> =
             (0..scatters).map(|_| dice.between(0, INDICES.len() - 1)).filter(|&n| self.extents[n] > 0).collect();
         let kept = if targets.is_empty() { scope.len() } else { dice.between(0, scope.len()) };
