@@ -199,8 +199,9 @@ fn tiled(step: &Step, limits: &Limits) -> Option<Quote> {
     let matrices = simt::takes(step, limits)?;
     let [leader, rival] = leaders(step);
     let blocks = match (leader, rival) {
+        // The blocks follow each other along the second axis. They must not span it, as no part can end inside a block.
         (Some((_, first)), Some((_, second))) if step.extents[first] > LEADING_TERMS => {
-            smallvec![(first, LEADING_TERMS), (second, step.extents[second])]
+            smallvec![(second, 1), (first, LEADING_TERMS)]
         }
         _ => leader.iter().chain(&rival).map(|&(_, axis)| (axis, 1)).collect::<SmallVec<[_; 2]>>(),
     };
@@ -223,4 +224,28 @@ fn tiled(step: &Step, limits: &Limits) -> Option<Quote> {
     let (seconds, parts) = tiles.price(step, schedule.length(), limits);
     let schedule = schedule.split(parts, if matrices { simt::DEEPEST_MATRIX_STAGE } else { STAGE_GRANULE });
     Some(Quote::new(if matrices { simt::MATRIX_FAMILY } else { simt::FAMILY }, seconds, step, schedule))
+}
+
+#[cfg(all(test, feature = "wgpu"))]
+mod tests {
+    use super::*;
+    use crate::program::{Access, Input, Place};
+    use crate::types::{DType, Layout};
+
+    #[test]
+    fn a_long_sum_is_split_whichever_axes_its_factors_are_contiguous_along() {
+        for extents in [[150, 20, 22, 6144], [64, 8, 9, 2_500_001], [8, 64, 100_003, 16], [2000, 2000, 1000, 10_007]] {
+            for [left, right] in [[[0, 3, 2], [1, 2, 3]], [[0, 2, 3], [1, 3, 2]], [[0, 2, 3], [2, 3, 1]]] {
+                let access = |number: usize, axes: &[usize]| {
+                    let strides = Layout::dense(&extents, axes.iter().rev().copied()).unwrap().strides;
+                    Access { place: Place::Argument(number), dtype: DType::F32, strides, aligned: true }
+                };
+                let inputs = [access(0, &left), access(1, &right)].map(Input::plain);
+                let step = Step::new(extents[..].into(), 2, inputs, access(2, &[0, 1]));
+                let Quote { schedule, .. } = tiled(&step, &Limits::H100).unwrap();
+                assert!(schedule.chunk <= LONGEST_TILED_SUM, "{schedule:?}");
+                assert!(schedule.parts() >= Limits::H100.multiprocessors / 2, "{schedule:?}");
+            }
+        }
+    }
 }

@@ -102,6 +102,17 @@ fn a_small_input_that_lies_across_a_large_one_is_summed_in_either_order() {
     }
 }
 
+#[test]
+fn a_part_of_a_sum_may_end_anywhere_along_either_factors_rows() {
+    let rng = &mut fastrand::Rng::with_seed(1);
+    for device in devices() {
+        for extents in [[30, 1001, 22, 12], [30, 1024, 16, 12]] {
+            let families = check(&device, rng, &("igf,jfg->ij", &extents), &[("simt", 0), ("simt", 2), ("simt", 5)]);
+            assert!(families.contains(&"simt"), "{families:?}");
+        }
+    }
+}
+
 /// Small, and on one thread, so that `compute-sanitizer --tool racecheck` can follow it.
 #[test]
 fn each_portable_family_runs_a_small_case() {

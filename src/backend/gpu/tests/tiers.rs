@@ -50,6 +50,12 @@ fn small_operator(rng: &mut Rng) -> (String, Vec<Vec<usize>>) {
     }
 }
 
+/// A long sum with few results, whose factors are contiguous along different axes of it.
+fn crossed_sum(rng: &mut Rng) -> (String, Vec<Vec<usize>>) {
+    let [i, j, g, f] = [17..40, 4..17, 60..300, 9..25].map(|range| rng.usize(range));
+    ("igf,jfg->ij".into(), vec![vec![i, g, f], vec![j, f, g]])
+}
+
 /// Compares the tiers on one random case, and returns the families of the specialised one.
 fn compare(device: &Device, seed: u64) -> Vec<&'static str> {
     let rng = &mut Rng::with_seed(seed);
@@ -58,7 +64,11 @@ fn compare(device: &Device, seed: u64) -> Vec<&'static str> {
     } else {
         rng.choice([1 << 14, 1 << 20, 1 << 21])
     };
-    let (expression, shapes) = if seed % 8 == 7 { small_operator(rng) } else { random_network(rng, most.unwrap()) };
+    let (expression, shapes) = match seed % 16 {
+        3 => crossed_sum(rng),
+        7 | 15 => small_operator(rng),
+        _ => random_network(rng, most.unwrap()),
+    };
     let dtypes = [DType::F32, DType::F32, DType::F64, DType::C64, DType::C128, DType::F16, DType::BF16, DType::I16];
     let dtype = rng.choice(dtypes).filter(|&dtype| device.supports(dtype)).unwrap_or(DType::F32);
     let tensor = |shape: &Vec<usize>| {
