@@ -6,9 +6,6 @@ use super::evaluator::{Doubt, Evaluator};
 use super::formula::{INDICES, RandomFormula};
 use super::{Array, Dice, Fill};
 
-/// A sum of f16 terms whose magnitudes add up to more may overflow.
-const GREATEST_F16: f64 = 65504.0;
-
 /// What was compared.
 #[derive(Default)]
 pub struct Coverage {
@@ -124,7 +121,8 @@ impl RandomFormula {
         let outcome = formula.gradient(&names).and_then(|gradient| run(&gradient, &arrays, numbers, is_tight, device));
         let ((gradients, plan), adjoints) = (outcome.map_err(|error| error.to_string())?, oracle.gradients(&seeds));
         let scale = adjoints.iter().map(|adjoint| adjoint[1]).fold(1.0, f64::max);
-        if self.dtype == DType::F16 && scale > GREATEST_F16 {
+        // A sum of terms with such magnitudes may overflow.
+        if self.dtype == DType::F16 && scale > half::f16::MAX.to_f64() {
             return Ok(coverage);
         }
         for ((name, gradient), &operand) in names.iter().zip(&gradients).zip(&wanted) {

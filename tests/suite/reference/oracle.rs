@@ -148,7 +148,9 @@ impl Oracle {
         let bound =
             (8.0 + 4.0 * self.buffers.len() as f64 + (terms as f64).sqrt().min(256.0)) * epsilon * magnitude + stored;
         let bound = bound + if self.may_truncate { magnitude / 64.0 } else { 0.0 };
-        let overflowed = self.dtype == DType::F16 && want.norm() + bound > 65504.0 && got.re == want.re * f64::INFINITY;
+        let overflowed = self.dtype == DType::F16
+            && want.norm() + bound > half::f16::MAX.to_f64()
+            && got.re == want.re * f64::INFINITY;
         let good = if want.is_finite() {
             (got - want).norm() <= bound || overflowed
         } else {
