@@ -16,7 +16,7 @@ pub(crate) struct Estimate {
 /// Prices groups without compiling or allocating. Prices depend on nothing that changes between runs, so plans repeat.
 pub(crate) trait CostModel {
     /// `None` declines the group, and lowering keeps its steps apart. A single step with at most three inputs is
-    /// never declined, unless it selects from rows that are too long for the device.
+    /// never declined, unless it selects, gathers or scatters along an axis that is too long for the device.
     fn estimate(&self, group: &Group) -> Option<Estimate>;
 
     /// The time of [`CostModel::estimate`], or infinity if that declines. Lowering asks for it to compare alternatives,

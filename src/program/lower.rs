@@ -56,9 +56,12 @@ pub(crate) fn lower(mut graph: Graph, model: &dyn CostModel) -> Result<Program> 
             }
             program.mentions.push(mention);
         }
-        let declined = || match unit.last().reducer.selects() {
-            true => Error::descriptor("the rows are too long for the device to search"),
-            false => Error::descriptor("the device has no kernel for a step of this operation"),
+        let declined = || match &group.steps[..] {
+            [step] if !step.lookups.is_empty() => {
+                Error::descriptor("a gather, a scatter or a pad spans more memory than the device can bind")
+            }
+            _ if unit.last().reducer.selects() => Error::descriptor("the rows are too long for the device to search"),
+            _ => Error::descriptor("the device has no kernel for a step of this operation"),
         };
         program.estimates.push(model.estimate(&group).ok_or_else(declined)?);
         program.groups.push(group);

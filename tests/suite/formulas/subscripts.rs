@@ -2,7 +2,7 @@
 
 use einfold::{DType, Device, Error, Formula, Operand, SparseTensor, Tensor, TensorDesc, contract};
 
-use crate::devices::{devices, is_alone};
+use crate::devices::{device, devices, is_alone};
 
 pub(super) fn run(formula: &Formula, tensors: &[(&str, &Tensor)], device: &Device) -> einfold::Result<Tensor> {
     let moved = tensors.iter().map(|tensor| tensor.1.to(device)).collect::<einfold::Result<Vec<_>>>()?;
@@ -151,6 +151,18 @@ fn no_gathered_or_unfolded_copy_is_stored() {
     let formula = Formula::parse(text).unwrap().extent("y", 64).extent("x", 64);
     let convolution = plan(formula, &[("X", &[32, 64, 64, 32], f32), ("W", &[32, 5, 5, 32], f32)]);
     assert!(convolution.peak_memory() < 2 * 32 * 64 * 64 * 32 * 4, "{convolution}");
+}
+
+#[test]
+fn a_subscript_past_a_binding_is_refused_with_its_cause() {
+    let Some(device) = device("wgpu") else { return };
+    let descs =
+        [("X", DType::F32), ("I", DType::I32)].map(|(name, it)| (name, TensorDesc::new(&[1 << 29], it).unwrap()));
+    for (text, operands) in [("y[e] = X[I[e]]", 2), ("y[I[n]:e] = X[n]", 2), ("y[e] = pad(X[e - 1], 0)", 1)] {
+        let formula = Formula::parse(text).unwrap().extent("e", 1 << 29);
+        let error = formula.plan(&descs[..operands], &device).unwrap_err();
+        assert!(error.to_string().contains("more memory than the device can bind"), "{text}: {error}");
+    }
 }
 
 #[test]
