@@ -207,6 +207,46 @@ fn attention_and_its_gradients_store_no_scores_and_skip_masked_tiles() {
     }
 }
 
+/// Nearly equal terms round the same way at each step, and the peak rises all along a row. On a card, the rows are so
+/// many that none is split.
+#[test]
+fn long_rows_keep_their_accuracy() {
+    const COLUMNS: usize = 1_100_001;
+    for device in devices().into_iter().filter(|it| !it.is_cpu()) {
+        let (rows, cases) = match device.description().contains("software") {
+            true => (16, &[(DType::F32, 2)][..]),
+            false => (17_000, &[(DType::F32, 2), (DType::F32, 16), (DType::F16, 16)][..]),
+        };
+        for &(dtype, width) in cases {
+            let ramp = |top: f64| {
+                let values = (0..COLUMNS * width).map(|at| top * (0.7 + 0.3 * (at / width) as f64 / COLUMNS as f64));
+                Tensor::from_vec(values.collect(), &[COLUMNS, width]).unwrap().cast(dtype).unwrap().to(&device).unwrap()
+            };
+            let queries = Tensor::ones(&[rows, width], dtype, &device).unwrap();
+            let tensors = [("Q", queries), ("K", ramp(2.0 / width as f64)), ("V", ramp(0.0625))];
+            let [keys, values] = [1, 2].map(|at| doubles(&tensors[at].1));
+            let sum = |term: fn(f64, f64) -> f64| {
+                (0..COLUMNS).map(|k| term(width as f64 * keys[k * width], values[k * width])).sum::<f64>()
+            };
+            let powers = sum(|s, _| s.exp());
+            for (ending, operands, want) in [
+                ("O[q,d] = sum[k](softmax[k](S[q,k]) * V[k,d])", 3, sum(|s, v| s.exp() * v) / powers),
+                ("O[q,d] = sum[k](tanh(S[q,k]) * V[k,d])", 3, sum(|s, v| s.tanh() * v)),
+                ("O[q] = mean[k](exp(S[q,k]))", 2, powers / COLUMNS as f64),
+            ] {
+                let formula = Formula::parse(&format!("S[q,k] = sum[e](Q[q,e] * K[k,e]); {ending}")).unwrap();
+                let (results, plan) = run(&formula, &tensors[..operands], &device);
+                let errors = doubles(&results[0]).into_iter().map(|got| (got / want - 1.0).abs());
+                let error = errors.max_by(f64::total_cmp).unwrap();
+                let tolerance = if dtype == DType::F32 { 1e-4 } else { 1.2e-3 };
+                assert!(error <= tolerance, "off by {error:e} in {dtype}: {ending}\n{plan}");
+                // Without a softmax, two products in slices may be faster.
+                assert!(plan.contains("sweep") || !ending.contains("softmax"), "{plan}");
+            }
+        }
+    }
+}
+
 #[test]
 fn a_function_of_several_products_agrees_with_the_cpu() {
     let formula =

@@ -87,11 +87,13 @@ DEVICE void read_ring(const Arguments& p, const Work& work, int group) {
     Extras extras;
     EACH_EXTRA(extra.start(plane, work.entry, row, p.rows - 1);)
     Rows rows;
+    Bank bank;
     Tile scores[SCORES] = {};
     if (IS_RESIDENT) await_phase(RESIDENT, 0);
     pass_turn(group, group == 1 && work.first < work.end);
 #pragma unroll 1
     for (int column = work.first; column < work.end; column += COLUMNS) {
+        if constexpr (BANKED > 0) if (column % BANKED == 0) bank.join<false>(rows);
         if (column + COLUMNS <= p.columns) { EACH_EXTRA(extra.fetch<true>(plane, column + pair, 0);) }
         else { EACH_EXTRA(extra.fetch<false>(plane, column + pair, p.columns - 1);) }
         // The first product replaces the scores, so their old values need no registers until then.
@@ -109,6 +111,7 @@ DEVICE void read_ring(const Arguments& p, const Work& work, int group) {
         pass_turn(group, group == 0 || column + COLUMNS < work.end);
         if constexpr (HAS_VALUES) add_values(rows, rounded, ring);
     }
+    if constexpr (BANKED > 0) bank.join<true>(rows);
     if constexpr (KIND != STORED) rows.store(p, work, row, work.place + pair);
 }
 

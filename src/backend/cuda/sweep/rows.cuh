@@ -112,3 +112,30 @@ struct Rows {
         }
     }
 };
+
+// The sums of earlier runs of BANKED columns, unless that is 0. Tensor cores truncate, so one long chain would come out too
+// small. `volatile` keeps the bank out of the registers.
+struct Bank {
+    // What the sums are relative to; the sum of the powers, or the total; and the sums of the second product.
+    volatile float peak[2], total[2], sums[WIDTH / 8][4];
+
+    METHOD Bank() {
+        if (!BANKED) return;
+        FOR(h, 2) peak[h] = padding(), total[h] = 0;
+        if (HAS_VALUES) FOR(n, WIDTH / 8) FOR(i, 4) sums[n][i] = 0;
+    }
+
+    // Adds up the sums of the bank and of `rows`. They end in the rows if `IS_LAST`, and else in the bank.
+    template <bool IS_LAST> METHOD void join(Rows& rows) {
+        FOR(h, 2) {
+            const float factor = KIND == ONLINE ? quick_exp(finite(peak[h]) - finite(rows.first[h])) : 1;
+            const auto add = [factor](volatile float& banked, float& own) {
+                own = fmaf(banked, factor, own);
+                if (!IS_LAST) banked = own, own = 0;
+            };
+            peak[h] = rows.first[h];
+            add(total[h], KIND == ONLINE ? rows.second[h] : rows.first[h]);
+            if (HAS_VALUES) FOR(n, WIDTH / 8) FOR(i, 2) add(sums[n][2 * h + i], rows.sums[n][2 * h + i]);
+        }
+    }
+};

@@ -90,6 +90,7 @@ impl Writer {
             ("SLOT_BYTES", tiling.slot_bytes(swept)),
             ("RING", tiling.resident_bytes(scores)),
             ("IS_RESIDENT", tiling.is_resident.into()),
+            ("BANKED", tiling.grid.banked(swept, 1).unwrap_or(0)),
             ("HAS_VALUES", swept.sweep.has_values.into()),
             ("HAS_SECOND", swept.step.indices.is_some().into()),
             ("STORES_PAIRS", has_pairs(swept.step, &swept.step.output, swept.across()).into()),

@@ -53,10 +53,12 @@ fn attention(length: usize, width: usize, wanted: &[&str]) -> Vec<Code> {
 }
 
 #[test]
-fn one_kernel_serves_every_length() {
+fn one_kernel_serves_every_length_until_its_sums_are_banked() {
     let first = attention(1000, 128, &[]);
     assert!(matches!(first[..], [Code::Sweep(_)]));
     assert!([1001, 4096, 65_536].into_iter().all(|length| attention(length, 128, &[]) == first));
+    let banked = attention(65_537, 128, &[]);
+    assert!(banked != first && attention(1 << 20, 128, &[]) == banked);
 }
 
 #[test]
@@ -77,6 +79,7 @@ fn each_kind_of_sweep_compiles() {
             &[],
         ),
         attention(4096, 48, &["V"]),
+        attention(100_000, 128, &[]),
         kernels(gated, &[("X", &[8192, 768]), ("G", &[768, 3072]), ("U", &[768, 3072])], DType::BF16, &[]),
         kernels(nearest, &[("X", &[100_000, 30]), ("C", &[1000, 30])], DType::BF16, &[]),
         kernels(nearest, &[("X", &[100_000, 32]), ("C", &[1000, 32])], DType::F32, &[]),
@@ -84,6 +87,6 @@ fn each_kind_of_sweep_compiles() {
     .concat();
     all.iter().for_each(|code| assert_compiles(&compiler, code, 90));
     let count = |name: &str| all.iter().filter(|code| code.name() == name).count();
-    assert_eq!([super::ENTRY, "sweep"].map(count), [12, 1]);
+    assert_eq!([super::ENTRY, "sweep"].map(count), [13, 1]);
     assert!(count("sweep_merge") > 0 && count("generic_loops") == 2);
 }

@@ -83,6 +83,10 @@ fn read<'b>(variables: &[Variable<'b>]) -> Vec<Value<'b>> {
     variables.iter().map(|variable| variable.get()).collect()
 }
 
+fn write<'b>(variables: &[Variable<'b>], values: Vec<Value<'b>>) {
+    variables.iter().zip(values).for_each(|(variable, value)| variable.set(value));
+}
+
 impl<'b> Block<'_, 'b> {
     fn staged(&self, access: &Access, axes: [usize; 2], tile: [usize; 2], whole: [Expr<'b>; 2]) -> Staged<'b> {
         let array = self.entry.b.workgroup(self.entry.swept.step.compute, tile[1] * pitch(tile[0]));
@@ -242,6 +246,12 @@ fn body<'b>(b: &'b Builder, swept: Swept<'_>, shape: Shape, grid: Grid, limits: 
     let places = shape.wide.map_or_else(|| (0..totals).map(|at| b.index(at)).collect(), |count| interleaved(b, count));
     let start = |_| entry.start(places.len()).into_iter().map(|first| b.variable(first)).collect();
     let states: Rows<Variable<'b>> = block.rows.iter().map(start).collect();
+    // In the second product a thread sums every column.
+    let chains = if shape.wide.is_some() { 1 } else { SIDE };
+    let banks = grid.banked(swept, chains).map(|every| (every, block.rows.iter().map(start).collect::<Rows<_>>()));
+    let merge_into = |into: &Rows<Variable<'b>>, from: &Rows<Variable<'b>>| {
+        into.iter().zip(from).for_each(|(into, from)| write(into, entry.merge(&read(into), &read(from))));
+    };
 
     let factors: Vec<_> = (0..swept.depths().len()).map(|score| block.factors(score)).collect();
     let extra = |extra: &Input| {
@@ -258,6 +268,12 @@ fn body<'b>(b: &'b Builder, swept: Swept<'_>, shape: Shape, grid: Grid, limits: 
 
     let [first, end] = live_columns(&block, grid, part);
     b.stride(first, end, grid.tile[1], Unroll::By(1), |column| {
+        if let Some((every, banks)) = &banks {
+            b.when((column % *every).equals(0), || {
+                merge_into(banks, &states);
+                states.iter().for_each(|state| write(state, entry.start(places.len())));
+            });
+        }
         let scores: Vec<_> = factors.iter().enumerate().map(|(at, factors)| block.score(at, factors, column)).collect();
         let extras: Vec<_> =
             extras.iter().map(|(plane, fixed)| fixed.clone().unwrap_or_else(|| block.extra(plane, column))).collect();
@@ -295,6 +311,9 @@ fn body<'b>(b: &'b Builder, swept: Swept<'_>, shape: Shape, grid: Grid, limits: 
             });
         });
     });
+    if let Some((_, banks)) = &banks {
+        merge_into(&states, banks);
+    }
 
     let (finish, partial) = ((grid.parts == 1).then(|| entry.finisher()), (grid.parts > 1).then(|| entry.states()));
     let is_first = (b.thread() % SIDE).equals(0);

@@ -10,7 +10,7 @@ use super::timing::{self, ISSUE_RATE, LATENCY, WARP};
 use super::{Candidate, Launch, Limits, Parameter};
 use crate::program::sweep::{RowState, Swept};
 use crate::program::{Op, Pointwise, Step};
-use crate::types::{Binary, DType, Unary};
+use crate::types::{Binary, DType, Reducer, Unary};
 
 pub(crate) const FAMILY: &str = "sweep";
 /// The threads of a block are so many along the rows, and as many along the columns.
@@ -24,6 +24,8 @@ const NARROW: usize = 4;
 const VALUE_COLUMNS: usize = 16;
 /// A part has at least so many tiles, which outweigh storing its state.
 const FEWEST_TILES: usize = 4;
+/// The most terms that are added up in a row, which bounds the rounding error. Every tile's columns divide it.
+const LONGEST_CHAIN: usize = 1 << 16;
 /// The most modelled seconds of one launch under a watchdog, which allows a GPU that is a hundred times slower two.
 const LAUNCH_SECONDS: f64 = 0.02;
 
@@ -50,6 +52,14 @@ impl Grid {
         let parts = along.div_ceil(each);
         let blocks = whole.checked_mul(parts).filter(|&blocks| blocks < 1 << 30)?;
         Some(Grid { tile, down, across, parts, chunk: each * tile[1], blocks })
+    }
+
+    /// If a part is too long for one chain of additions, the columns after which a thread moves its sums to a second
+    /// state, its *bank*, and starts again from zero. More parts would need a workspace, which a memory limit may not allow.
+    /// Each row has so many `chains` side by side, which share its columns.
+    pub fn banked(&self, swept: Swept<'_>, chains: usize) -> Option<usize> {
+        let sums = swept.sweep.reduces && matches!(swept.state(), RowState::Totals(Reducer::Sum) | RowState::Online);
+        Some(chains * LONGEST_CHAIN).filter(|&columns| sums && self.chunk > columns)
     }
 
     /// The tiles that a block visits, on average.
