@@ -152,6 +152,16 @@ fn sizes_that_overflow() {
     refused!(contract("i,j", &[&long, &long]), Error::SizeOverflow { shape, .. } if *shape == [1 << 40, 1 << 40]);
 }
 
+/// Where strides overlap, a tensor has more elements than any memory has bytes.
+#[test]
+fn an_operand_of_more_bytes_than_can_be_counted_is_priced() {
+    let [i, j, k, l] = [8193, 131_071, 8, (1 << 45) - 1];
+    let descs = [([i, j], [j as isize, 1]), ([k, l], [0, 0]), ([i, k], [-1, -1]), ([j, l], [3, 3])]
+        .map(|(shape, strides)| TensorDesc::strided(&shape, &strides, DType::F64).unwrap());
+    let plan = Einsum::parse("ij,kl,ik,jl->").unwrap().plan(&descs, &Device::cpu()).unwrap();
+    assert!(plan.flops() >= j as f64 * l as f64, "{plan}");
+}
+
 #[test]
 fn buffers_too_small_for_their_strides() {
     refused!(Tensor::from_vec(vec![0; 5], &[2, 3]), Error::BufferTooSmall { last: 5, capacity: 5, .. });

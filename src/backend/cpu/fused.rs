@@ -125,8 +125,8 @@ impl Plan {
                 whole.accesses().zip(step.accesses()).filter(|(far, _)| !matches!(far.place, Place::Local(_)))
             {
                 let size = far.dtype.size();
-                let (footprint, part) =
-                    ((whole.elements(far) as f64) * size as f64, (step.elements(near) * size) as f64);
+                let [footprint, part] =
+                    [whole.elements(far), step.elements(near)].map(|count| count as f64 * size as f64);
                 let run = run_length(&axes, near) * size;
                 memory += blocks * (traffic(far, footprint, part, run) - traffic(near, part, part, run));
             }

@@ -102,7 +102,7 @@ fn led_by(
         choices.push(THREADS / outputs);
     }
     let mut found = SmallVec::new();
-    for lanes in choices.into_iter().filter(|&lanes| lanes < 2 * items) {
+    for lanes in choices.into_iter().filter(|&lanes| lanes / 2 < items) {
         let whole = Schedule { lanes, ..order.clone() };
         let spread = spread(step, &tiling, &whole, plain);
         let needed = whole.length().div_ceil(lanes).div_ceil(LONGEST_CHAIN);
