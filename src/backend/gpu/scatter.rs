@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use super::kernel::{Builder, Expr, Memory, Numbering, Point, Unroll, Value, Variable};
+use super::kernel::{Builder, Expr, Memory, Numbering, Point, Unroll, Value, Variable, read, write};
 use super::rows::WIDE_ELEMENTS;
 use super::timing::SECTOR;
 use super::{Candidate, Launch, Limits};
@@ -190,10 +190,6 @@ impl<'a, 'b> Thread<'a, 'b> {
         }
     }
 
-    fn totals(&self) -> Vec<Value<'b>> {
-        self.totals.iter().map(|total| total.get()).collect()
-    }
-
     /// The thread's columns of an input, after its prologue.
     fn load(&self, point: Point<'_, 'b>, at: usize) -> Vec<Value<'b>> {
         let (b, step, vector) = (self.b, point.step, self.scatter.vector);
@@ -258,7 +254,7 @@ impl<'a, 'b> Thread<'a, 'b> {
                 Some(below) => self.add_chunks(b.index(CHUNK), |at| b.param(below) + chunk * CHUNK + at),
             }
             let (memory, at) = self.sums(b.param(start) + chunk);
-            memory.store(at, &self.totals());
+            memory.store(at, &read(&self.totals));
         });
     }
 
@@ -277,7 +273,7 @@ impl<'a, 'b> Thread<'a, 'b> {
         let vector = |at: usize| place + self.steps[output] * (at * width);
         for (at, totals) in self.totals.chunks(width).enumerate().filter(|_| rounds > 1) {
             let stored = b.tensor(&step.output).load_if(b.index(0).lt(b.param(round)), vector(at), width);
-            totals.iter().zip(stored).for_each(|(total, sum)| total.set(sum));
+            write(totals, stored);
         }
 
         let starts = b.param(table.starts()) + key;
@@ -298,7 +294,7 @@ impl<'a, 'b> Thread<'a, 'b> {
             });
         });
 
-        for (at, values) in self.totals().chunks(width).enumerate() {
+        for (at, values) in read(&self.totals).chunks(width).enumerate() {
             b.tensor(&step.output).store(vector(at), values);
         }
     }

@@ -1,7 +1,7 @@
 //! The kernel of a spread.
 
 use super::{Spread, THREADS, widest};
-use crate::backend::gpu::kernel::{Builder, Expr, Unroll, Value, Variable};
+use crate::backend::gpu::kernel::{Builder, Expr, Unroll, Value, read, write};
 use crate::backend::gpu::registers::{Cursor, Walk, footprint};
 use crate::backend::gpu::{Launch, Limits};
 use crate::program::{Access, Step};
@@ -69,7 +69,6 @@ fn own_terms<'b>(
     } else {
         start + lane
     };
-    let read = |variables: &[Variable<'b>]| -> Vec<Value<'b>> { variables.iter().map(|v| v.get()).collect() };
     let variables = cursor.totals(step);
     b.stride(first, end, spread.across * spread.unroll, Unroll::By(1), |at| {
         let mut totals = read(&variables);
@@ -80,7 +79,7 @@ fn own_terms<'b>(
             let merged = cursor.accumulate(step, inputs, Some(totals.clone()));
             totals = merged.into_iter().zip(totals).map(|(new, old)| new.or_else(counts, old)).collect();
         }
-        variables.iter().zip(totals).for_each(|(variable, total)| variable.set(total));
+        write(&variables, totals);
     });
     read(&variables)
 }

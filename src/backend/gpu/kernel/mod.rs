@@ -26,4 +26,4 @@ pub(crate) use lookup::{Numbering, Point};
 pub(crate) use matrix::Matrix;
 pub(crate) use memory::{Memory, Packet};
 pub(crate) use tree::{Array, Buffer, Id, Kernel, MatrixOp, Node, Op, Space, Statement, Submatrix, Transfer, Ty};
-pub(crate) use value::{Value, Variable};
+pub(crate) use value::{Value, Variable, read, write};

@@ -35,6 +35,14 @@ impl<'b> Variable<'b> {
     }
 }
 
+pub(crate) fn read<'b>(variables: &[Variable<'b>]) -> Vec<Value<'b>> {
+    variables.iter().map(|variable| variable.get()).collect()
+}
+
+pub(crate) fn write<'b>(variables: &[Variable<'b>], values: Vec<Value<'b>>) {
+    variables.iter().zip(values).for_each(|(variable, value)| variable.set(value));
+}
+
 /// The type of each part of a value.
 fn part_ty(dtype: DType) -> Ty {
     if dtype == DType::Bool { Ty::Bool } else { Ty::lane(dtype.accumulator()) }

@@ -4,7 +4,7 @@ use super::Patching;
 use super::padding::Padding;
 use super::slots::Problem;
 use super::sweep::{Corner, Sweep};
-use crate::backend::gpu::kernel::{Builder, Expr, Memory, Packet, Unroll, Value};
+use crate::backend::gpu::kernel::{Builder, Expr, Memory, Packet, Unroll, Value, read, write};
 use crate::backend::gpu::registers::Cursor;
 use crate::backend::gpu::{Launch, Limits};
 use crate::program::ALIGNMENT;
@@ -184,13 +184,12 @@ impl<'b> Emitter<'_, 'b> {
                     1 => cursor.accumulate(step, inputs, None),
                     turns => {
                         let variables = cursor.totals(step);
-                        let read = || variables.iter().map(|variable| variable.get()).collect();
                         let unroll = (256 / tiling.held(0..reduced.end)).clamp(1, 8);
                         b.repeat(turns, Unroll::By(unroll), |turn| {
-                            let totals = cursor.at(&reduced, turn).accumulate(step, inputs, Some(read()));
-                            variables.iter().zip(totals).for_each(|(variable, total)| variable.set(total));
+                            let totals = cursor.at(&reduced, turn).accumulate(step, inputs, Some(read(&variables)));
+                            write(&variables, totals);
                         });
-                        read()
+                        read(&variables)
                     }
                 };
                 cursor.store(step.kept, b.boolean(true), (&output[0], &[]), &totals, |total, _| b.settled(step, total));

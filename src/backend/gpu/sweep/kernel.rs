@@ -6,7 +6,7 @@
 
 use super::state::{self, Entry, Plane};
 use super::{Grid, RESIDENT, SIDE, Shape, THREADS, VALUE_COLUMNS, pitch};
-use crate::backend::gpu::kernel::{Builder, Expr, Memory, Unroll, Value, Variable};
+use crate::backend::gpu::kernel::{Builder, Expr, Memory, Unroll, Value, Variable, read, write};
 use crate::backend::gpu::{Launch, Limits};
 use crate::program::sweep::{RowState, Swept};
 use crate::program::{Access, Input, pace};
@@ -77,14 +77,6 @@ struct Block<'a, 'b> {
 fn interleaved(b: &Builder, count: usize) -> Vec<Expr<'_>> {
     let run = count.min(RUN);
     (0..count).map(|at| b.thread() % SIDE * run + (at / run * SIDE * run + at % run)).collect()
-}
-
-fn read<'b>(variables: &[Variable<'b>]) -> Vec<Value<'b>> {
-    variables.iter().map(|variable| variable.get()).collect()
-}
-
-fn write<'b>(variables: &[Variable<'b>], values: Vec<Value<'b>>) {
-    variables.iter().zip(values).for_each(|(variable, value)| variable.set(value));
 }
 
 impl<'b> Block<'_, 'b> {

@@ -5,7 +5,7 @@
 
 use super::Grid;
 use crate::backend::gpu::Launch;
-use crate::backend::gpu::kernel::{Builder, Expr, Memory, Unroll, Value};
+use crate::backend::gpu::kernel::{Builder, Expr, Memory, Unroll, Value, read, write};
 use crate::program::sweep::{self, RowState, Swept};
 use crate::program::{Access, Place};
 use crate::types::{Binary, Reducer, Unary};
@@ -141,13 +141,12 @@ pub(crate) fn merging(swept: Swept<'_>, grid: Grid) -> Option<Launch> {
         let (entry, row) = rest.div_rem_param(swept.sides()[0]);
         let (entry, [head, totals]) = (Entry::new(&b, swept, entry), swept.fields());
         let state: Vec<_> = entry.start(totals.min(1)).into_iter().map(|first| b.variable(first)).collect();
-        let (now, (memory, start)) = (|| state.iter().map(|it| it.get()).collect::<Vec<_>>(), entry.states());
+        let (memory, start) = entry.states();
         b.repeat(b.param(grid.parts), Unroll::By(1), |part| {
             let field = |at: usize| memory.get(start(part, row) + if at < head { b.index(at) } else { place + head });
-            let merged = entry.merge(&now(), &(0..state.len()).map(field).collect::<Vec<_>>());
-            state.iter().zip(merged).for_each(|(variable, value)| variable.set(value));
+            write(&state, entry.merge(&read(&state), &(0..state.len()).map(field).collect::<Vec<_>>()));
         });
-        entry.finisher()([row, place], &now());
+        entry.finisher()([row, place], &read(&state));
     });
     Some(b.finish(outputs.div_ceil(MERGING_THREADS)))
 }
