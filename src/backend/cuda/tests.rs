@@ -235,8 +235,8 @@ fn a_quote_is_found_again_from_its_own_workspace() {
 #[test]
 fn a_sum_of_more_terms_than_can_be_counted_is_priced() {
     let sum = step("ij,ik,il->i", &[('i', 4), ('j', (1 << 21) - 1), ('k', 4), ('l', (1 << 45) - 1)], DType::F32);
-    let quote = Model::new(Hardware::example(90)).quote(&Group::single(sum), PLENTY);
-    assert!(quote.is_none_or(|quote| quote.estimate.seconds > 1.0));
+    let quote = Model::new(Hardware::example(90)).quote(&Group::single(sum), PLENTY).unwrap();
+    assert!(quote.estimate.seconds > 1.0);
 }
 
 #[test]
