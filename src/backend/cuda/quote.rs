@@ -16,7 +16,7 @@ use super::tile::{self, Math};
 use super::{realign, sweep};
 use crate::backend::gpu::quote::{CACHE_GAIN, Tiles};
 use crate::backend::gpu::schedule::{bytes, is_minor, leaders};
-use crate::backend::gpu::{self, Limits, Schedule, parts};
+use crate::backend::gpu::{self, LONGEST_SINGLE_SUM, Limits, Schedule, parts};
 use crate::program::{Estimate, Group, Step};
 use crate::types::DType;
 use flaws::{Flaw, flaws};
@@ -34,9 +34,6 @@ const TMA_CACHE_GAIN: f64 = 2.0;
 /// Where a tile kernel can run a product, the library is asked only if its arithmetic takes this many times as long as
 /// its bytes. It was a quarter slower than tiles on a product with 32 columns on an H200.
 const LIBRARY_INTENSITY: f64 = 2.0;
-
-/// Sums in f32 are split into parts of at most this many terms, which keeps long ones accurate.
-pub(super) const LONGEST_SINGLE_SUM: usize = 1 << 16;
 
 /// Products with this many times more arithmetic than bytes may be made in bf16x3, and steps of this many launches' time may
 /// copy a minor input.

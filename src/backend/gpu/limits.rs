@@ -5,6 +5,9 @@ use crate::types::DType;
 /// The workgroup memory that the driver keeps for each block, in bytes.
 pub(crate) const RESERVED_BYTES: usize = 1024;
 
+/// The most terms that are added up one after another in f32, which bounds the rounding error of long sums.
+pub(crate) const LONGEST_SINGLE_SUM: usize = 1 << 16;
+
 /// All that the kernel families know of a device.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Limits {

@@ -29,7 +29,7 @@ pub(crate) use choose::candidates;
 #[cfg(feature = "wgpu")]
 pub(crate) use launch::Recipe;
 pub(crate) use launch::{Candidate, Launch, Parameter, second_region};
-pub(crate) use limits::{Limits, Matrices, RESERVED_BYTES};
+pub(crate) use limits::{LONGEST_SINGLE_SUM, Limits, Matrices, RESERVED_BYTES};
 pub(crate) use quote::quotes;
 pub(crate) use schedule::Schedule;
 

@@ -11,7 +11,7 @@ use std::sync::{Arc, Once};
 
 use smallvec::SmallVec;
 
-use super::{Launch, Limits};
+use super::{LONGEST_SINGLE_SUM, Launch, Limits};
 use crate::backend::{Backend, Binding, Buffer, Executable};
 use crate::error::Result;
 use crate::program::Place;
@@ -36,7 +36,7 @@ pub(crate) fn rates(limits: &Limits, dtype: DType, flops: f64, terms: usize) -> 
         // The kernels read a factor equally fast either way round, so this only breaks ties.
         transposed: 1e-3,
         busy_outputs: [BUSY_THREADS * cores, BUSY_THREADS / 32.0 * cores, 16384.0 / parts * cores],
-        part_terms: [64, 2048, 256].map(|fewest: usize| [fewest.min(terms), terms.min(1 << 16)]),
+        part_terms: [64, 2048, 256].map(|fewest: usize| [fewest.min(terms), terms.min(LONGEST_SINGLE_SUM)]),
         largest: usize::MAX,
         preferred: usize::MAX,
         cached: usize::MAX,

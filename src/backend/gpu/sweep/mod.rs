@@ -7,7 +7,7 @@ mod kernel;
 pub(crate) mod state;
 
 use super::timing::{self, ISSUE_RATE, LATENCY, WARP};
-use super::{Candidate, Launch, Limits, Parameter};
+use super::{Candidate, LONGEST_SINGLE_SUM, Launch, Limits, Parameter};
 use crate::program::sweep::{RowState, Swept};
 use crate::program::{Op, Pointwise, Step};
 use crate::types::{Binary, DType, Reducer, Unary};
@@ -24,8 +24,6 @@ const NARROW: usize = 4;
 const VALUE_COLUMNS: usize = 16;
 /// A part has at least so many tiles, which outweigh storing its state.
 const FEWEST_TILES: usize = 4;
-/// The most terms that are added up in a row, which bounds the rounding error. Every tile's columns divide it.
-const LONGEST_CHAIN: usize = 1 << 16;
 /// The most modelled seconds of one launch under a watchdog, which allows a GPU that is a hundred times slower two.
 const LAUNCH_SECONDS: f64 = 0.02;
 
@@ -56,10 +54,10 @@ impl Grid {
 
     /// If a part is too long for one chain of additions, the columns after which a thread moves its sums to a second
     /// state, its *bank*, and starts again from zero. More parts would need a workspace, which a memory limit may not allow.
-    /// Each row has so many `chains` side by side, which share its columns.
+    /// Each row has so many `chains` side by side, which share its columns. Every tile's columns divide the result.
     pub fn banked(&self, swept: Swept<'_>, chains: usize) -> Option<usize> {
         let sums = swept.sweep.reduces && matches!(swept.state(), RowState::Totals(Reducer::Sum) | RowState::Online);
-        Some(chains * LONGEST_CHAIN).filter(|&columns| sums && self.chunk > columns)
+        Some(chains * LONGEST_SINGLE_SUM).filter(|&columns| sums && self.chunk > columns)
     }
 
     /// The tiles that a block visits, on average.

@@ -4,12 +4,11 @@ use super::image::Image;
 use super::job::{Job, Vector};
 use super::problem::{OFFSET_LIMIT, PARTIAL, PerAxis, Problem, RESULT, Tensor};
 use crate::backend::cuda::hardware::Hardware;
-use crate::backend::cuda::quote::LONGEST_SINGLE_SUM;
 use crate::backend::cuda::tile::atom::Math;
 use crate::backend::cuda::tile::problem::{A, B, C, COUNT_LIMIT};
 use crate::backend::cuda::tile::tiling::{G, K, M, N};
-use crate::backend::gpu::RESERVED_BYTES;
 use crate::backend::gpu::timing::{LINE, REGISTERS, WARP};
+use crate::backend::gpu::{LONGEST_SINGLE_SUM, RESERVED_BYTES};
 use crate::program::ALIGNMENT;
 
 /// The corners of the turns to come that a block keeps, and the bytes of one of those or of an entry for a piece.
